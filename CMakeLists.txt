@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.25)
+project(reshard VERSION 0.1.0 LANGUAGES C CXX)
+
+option(RESHARD_COMPILER "Build the compiler, which needs LLVM and MLIR 22" ON)
+option(RESHARD_RUNTIME "Build the runtime" ON)
+option(RESHARD_TORCH "Build the LibTorch and Python layers of the runtime" ON)
+option(RESHARD_TESTS "Build the tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
+                    "$<$<COMPILE_LANGUAGE:CXX>:-Wno-missing-field-initializers>")
+# Every include is spelled from the top, generated files too.
+include_directories(${PROJECT_SOURCE_DIR})
+include_directories(SYSTEM ${PROJECT_BINARY_DIR})
+
+add_subdirectory(runtime)
+
+if(RESHARD_COMPILER)
+  find_package(MLIR 22.1 REQUIRED CONFIG HINTS /usr/lib/llvm-22/lib/cmake/mlir)
+  add_subdirectory(dialect)
+endif()
+
+if(RESHARD_TESTS)
+  enable_testing()
+  add_subdirectory(test)
+endif()

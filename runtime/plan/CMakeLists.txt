@@ -1,0 +1,6 @@
+add_library(ReshardPlan STATIC
+  Box.cpp
+  DType.cpp
+  Layouts.cpp
+  RankSets.cpp
+  Slices.cpp)

@@ -1,0 +1,30 @@
+// Plans as bytes: a checksummed header, then a FlatBuffer (Plan.fbs).
+
+#ifndef RESHARD_RUNTIME_PLAN_PLANFILE_H
+#define RESHARD_RUNTIME_PLAN_PLANFILE_H
+
+#include "runtime/plan/Plan.h"
+
+#include <filesystem>
+
+namespace reshard {
+
+inline constexpr uint32_t planFormatVersion = 1;
+
+/// Equal plans give equal bytes.
+std::string serializePlan(const Plan &plan);
+
+/// Reads and validates untrusted bytes; throws an input error if they are not
+/// a well-formed plan.
+Plan parsePlan(std::string_view bytes);
+
+/// The checksum in the header of bytes that parsePlan accepts. Ranks compare
+/// it to make sure that they hold the same plan.
+uint64_t planChecksum(std::string_view bytes);
+
+/// Reads the file and parses it. Errors name the path.
+Plan loadPlan(const std::filesystem::path &path);
+
+} // namespace reshard
+
+#endif // RESHARD_RUNTIME_PLAN_PLANFILE_H

@@ -1,0 +1,34 @@
+#include "runtime/plan/RankSets.h"
+
+#include "runtime/plan/Error.h"
+
+namespace reshard {
+
+std::string formatRanks(Ranks ranks) {
+  std::string text;
+  for (size_t first = 0; first < ranks.size();) {
+    size_t last = first;
+    Rank stride =
+        first + 1 < ranks.size() ? ranks[first + 1] - ranks[first] : 1;
+    while (last + 1 < ranks.size() && ranks[last + 1] - ranks[last] == stride)
+      ++last;
+    if (stride != 1 && last - first < 2)
+      last = first;
+    text += concat(first == 0 ? "" : ", ", ranks[first]);
+    if (last != first)
+      text += concat('-', ranks[last], stride == 1 ? "" : concat(':', stride));
+    first = last + 1;
+  }
+  return text;
+}
+
+Id RankSets::intern(std::vector<Rank> ranks) {
+  std::ranges::sort(ranks);
+  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+  auto [entry, isNew] = ids.try_emplace(ranks, size());
+  if (isNew)
+    sets.push_back(std::move(ranks));
+  return entry->second;
+}
+
+} // namespace reshard

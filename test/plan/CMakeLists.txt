@@ -1,0 +1,1 @@
+reshard_add_unit_test(PlanTests SOURCES SlicesTest.cpp LIBRARIES ReshardPlan)
