@@ -1,0 +1,30 @@
+"""Moves LLM weights from a trainer's layout to a rollout engine's, by a compiled plan."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from reshard._compile import compile
+from reshard._errors import Error
+from reshard._plan import Plan
+
+if TYPE_CHECKING:
+    from reshard._executor import Executor as Executor
+    from reshard._executor import Stats as Stats
+
+# Names that need torch, which is imported only when one of them is first used.
+_LAZY = {
+    "Executor": "_executor",
+    "Stats": "_executor",
+}
+
+__all__ = ["Error", "Plan", "compile"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'reshard' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"reshard.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_LAZY])

@@ -1,0 +1,113 @@
+"""Runs a function on several ranks, each in a process of its own.
+
+    def worker(rank, plan):  # at the top level of a module, so that a child can import it
+        return rank
+
+    assert run_ranks(worker, 2, plan) == [0, 1]
+
+Ranks are forked from a server that has imported torch, so a launch costs milliseconds.
+"""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["pytest", "torch.distributed.fsdp", "torch.distributed.tensor"])
+_store_port = None
+
+
+class RankFailure(AssertionError):
+    pass
+
+
+def connect_store():
+    """In a rank: a new connection to the store that this launch shares."""
+    return dist.TCPStore("127.0.0.1", _store_port, timeout=timedelta(seconds=60))
+
+
+def run_ranks(function, count, *args, timeout=120, group=True, doomed=()):
+    """Returns [function(rank, *args) for each rank], or raises the first failure.
+
+    With `group`, the ranks form the default Gloo process group. Ranks in `doomed` may die or
+    freeze: nothing waits for them, and their result is None. No child outlives the call.
+    """
+    listener = socket.create_server(("127.0.0.1", 0), backlog=128)
+    port = listener.getsockname()[1]
+    server = dist.TCPStore(
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    processes, pipes = [], []
+    try:
+        for rank in range(count):
+            pipe, child_pipe = _context.Pipe()
+            pipes.append(pipe)
+            setting = (rank, count if group else None, port, dict(os.environ))
+            process = _context.Process(target=_main, args=(child_pipe, setting, function, args))
+            process.start()
+            processes.append(process)
+            child_pipe.close()
+        return _collect(processes, pipes, doomed, timeout)
+    finally:
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.join()
+        for pipe in pipes:
+            pipe.close()
+        del server
+
+
+def _collect(processes, pipes, doomed, timeout):
+    deadline = time.monotonic() + timeout
+    results = [None] * len(pipes)
+    pending = {pipe: rank for rank, pipe in enumerate(pipes) if rank not in doomed}
+    while pending:
+        ready = wait(pending, max(0, deadline - time.monotonic()))
+        if not ready:
+            raise RankFailure(f"ranks {sorted(pending.values())} still ran after {timeout} s")
+        failures = []
+        for pipe in ready:
+            rank = pending.pop(pipe)
+            try:
+                failed_at, results[rank] = pickle.loads(pipe.recv_bytes())
+            except (EOFError, ConnectionError):
+                processes[rank].join()
+                failures.append((0, f"rank {rank} died with exit code {processes[rank].exitcode}"))
+                continue
+            if failed_at is not None:
+                failures.append((failed_at, f"rank {rank} failed:\n{results[rank]}"))
+        if failures:
+            raise RankFailure(min(failures)[1])
+    return results
+
+
+def _main(pipe, setting, function, args):
+    global _store_port
+    rank, group_size, _store_port, environment = setting
+    os.environ.clear()
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    try:
+        if group_size:
+            store = dist.PrefixStore("group", connect_store())
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=group_size)
+        # Plain pickle copies tensors; the pipe's own pickler would share their memory.
+        report = pickle.dumps((None, function(rank, *args)))
+    except BaseException:
+        report = pickle.dumps((time.monotonic(), traceback.format_exc()))
+    pipe.send_bytes(report)
+    # Stay until the parent ends the launch: a rank that left early would look dead to its peers.
+    pipe.poll(None)
