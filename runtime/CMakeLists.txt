@@ -1,4 +1,7 @@
 add_subdirectory(plan)
+if(RESHARD_RUNTIME)
+  add_subdirectory(core)
+endif()
 
 if(RESHARD_RUNTIME AND RESHARD_TORCH)
   list(APPEND CMAKE_MODULE_PATH ${CMAKE_CURRENT_SOURCE_DIR}/torch)

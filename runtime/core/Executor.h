@@ -1,0 +1,127 @@
+// Runs a plan on one rank: bind once, then run often.
+
+#ifndef RESHARD_RUNTIME_CORE_EXECUTOR_H
+#define RESHARD_RUNTIME_CORE_EXECUTOR_H
+
+#include "runtime/core/LocalTensor.h"
+#include "runtime/core/Transport.h"
+
+namespace reshard {
+
+struct BindOptions {
+  std::shared_ptr<const Plan> plan;
+  /// planChecksum of the plan's bytes.
+  uint64_t checksum = 0;
+  Rank rank = 0;
+  std::shared_ptr<Store> store;
+  /// Keeps executors that bind at the same time on one store apart.
+  std::string name;
+  Backend backend;
+
+  /// Empty in a process without that side. Two processes may share a rank, one
+  /// with each.
+  std::optional<SideTensors> train;
+  std::optional<SideTensors> rollout;
+  /// The engines that take part, by their place on the rollout's `replicas`
+  /// axis; all by default. The others need not be alive.
+  std::optional<std::vector<int32_t>> replicas;
+
+  /// False sends everything through staging and the transport.
+  bool pulls = true;
+  /// Ranks share memory only if they give the same text here. By default it is
+  /// $RESHARD_HOST. Machines, namespaces and users are told apart anyway.
+  std::string host;
+  /// The caller's own reason to refuse, which every rank then throws. The
+  /// backend may be empty, and of the sides only their presence counts.
+  std::optional<Error> refusal;
+  WaitPolicy wait;
+};
+
+struct RunOptions {
+  std::optional<int64_t> version;
+  /// Compares digests of every source and destination afterwards. If one rank
+  /// asks for it, all do it.
+  bool verify = false;
+  /// Fills RunStats::spans.
+  bool trace = false;
+  CallerStream stream = nullptr;
+  /// The caller's own reason to refuse, which every rank throws before a write.
+  std::optional<Error> refusal;
+
+  /// For managed rollout memory. Called once with each rollout storage, just
+  /// before the first round that writes it, whether or not it is released.
+  std::function<void(int64_t storage)> allocate;
+  /// For TransferAndOffload. Called once with each train storage that holds a
+  /// tensor of the plan, when no rank reads it any more and before the next
+  /// round allocates. The memory should be free when it returns.
+  std::function<void(int64_t storage)> offload;
+};
+
+/// What one lane did in one round, in seconds from the start of the run.
+struct RoundSpan {
+  Lane lane = Lane::Pack;
+  int32_t phase = 0;
+  /// Counted through the whole plan.
+  int64_t round = 0;
+  double start = 0;
+  double end = 0;
+};
+
+struct RunStats {
+  double seconds = 0;
+  /// Payload that this process's sides gave to and took from other ranks.
+  /// Summed over processes, either is the plan's bytes_moved.
+  int64_t bytesSent = 0;
+  int64_t bytesReceived = 0;
+  /// Seconds in `prepare`, `wait` (for peers to arrive), `transfer`, `finish`
+  /// (for peers to be done) and, if asked for, `verify`.
+  std::vector<std::pair<std::string, double>> phases;
+  std::vector<RoundSpan> spans;
+};
+
+/// One thread at a time calls an executor. Failures are thrown as Error; what
+/// a callback throws passes through. After a refusal or a mismatch it can run
+/// again. After any other failure all ranks need a new one.
+class Executor {
+public:
+  /// Collective over the ranks that take part. If one refuses, all throw. In a
+  /// process that has no part, this and every other call return at once.
+  explicit Executor(BindOptions options);
+  /// Local.
+  ~Executor();
+
+  /// Collective. Returns once every rank's weights are in place, so no peer
+  /// still reads this one's tensors.
+  RunStats run(const RunOptions &options = {});
+
+  /// A barrier over all processes. If any passes a refusal, all throw it.
+  void agree(const std::optional<Error> &refusal = std::nullopt);
+
+  /// Whether this process binds `side`, and the plan and `replicas` use it.
+  bool holds(Side side) const;
+  /// Whether another process has this rank's other side.
+  bool hasPartner() const;
+  /// Tells the partner that this process has reached `milestone`, a number
+  /// that only grows from 0. This and awaitPartner work after a failure too.
+  void reach(uint32_t milestone);
+  /// Waits until the partner, if any, has reached `milestone`. Throws a peer
+  /// error if it is dead or closed and has not.
+  void awaitPartner(uint32_t milestone);
+
+  /// That of the last complete run; empty after a partial write.
+  std::optional<int64_t> version() const;
+  /// False from a partial write until the next complete run.
+  bool weightsIntact() const;
+  /// Whether same-host streams are read straight from their origin's tensors.
+  bool pulls() const;
+  /// What the user should hear about the binding.
+  const std::vector<std::string> &warnings() const;
+
+private:
+  class Impl;
+  std::unique_ptr<Impl> impl;
+};
+
+} // namespace reshard
+
+#endif // RESHARD_RUNTIME_CORE_EXECUTOR_H
