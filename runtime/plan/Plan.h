@@ -90,9 +90,10 @@ struct Step {
   std::vector<Collective> collectives;
 };
 
-/// Each round packs, runs the steps in order, and unpacks. No byte of a slot
-/// is written twice in a round. Rounds take the slots in turn, through the
-/// whole plan, so one round's steps overlap its neighbours' copies.
+/// Each round packs, runs the steps in order, and unpacks. A byte of a slot
+/// holds one thing per round, though a collective may deliver a window to its
+/// origin again, on top of the packed copy. Rounds take the slots in turn,
+/// through the whole plan, so one round's steps overlap its neighbours' copies.
 struct Phase {
   int64_t rounds = 1;
   /// The phase reads workspace: a rank must finish unpacking earlier phases

@@ -22,6 +22,12 @@ std::string formatRanks(Ranks ranks) {
   return text;
 }
 
+bool RankSets::includes(Id whole, Id part) const {
+  return whole == part || std::ranges::all_of(sets[part], [&](Rank rank) {
+           return contains(sets[whole], rank);
+         });
+}
+
 Id RankSets::intern(std::vector<Rank> ranks) {
   std::ranges::sort(ranks);
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());

@@ -33,6 +33,7 @@ public:
   Id intern(std::vector<Rank> ranks);
 
   Ranks operator[](Id id) const { return sets[id]; }
+  bool includes(Id whole, Id part) const;
   Id size() const { return static_cast<Id>(sets.size()); }
 
 private:

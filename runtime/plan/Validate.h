@@ -12,9 +12,17 @@ namespace reshard {
 inline constexpr int64_t maxRanks = 16384;
 inline constexpr int64_t maxLayers = 4096;
 inline constexpr int64_t maxExperts = 16384;
+inline constexpr int64_t maxMembers = int64_t{1} << 20;
 inline constexpr int64_t maxFamilyElements = int64_t{1} << 46;
 inline constexpr int64_t maxBytes = int64_t{1} << 56;
 inline constexpr int64_t maxRounds = int64_t{1} << 24;
+
+/// Each of these throws an input error that names what is wrong.
+void validateId(Id id, size_t count, const char *what);
+void validate(const Tensor &tensor);
+void validate(const Buffer &buffer);
+void validate(const Piece &piece, const Tensor &tensor, const Buffer &buffer);
+void validate(const Cluster &cluster);
 
 /// Throws an input error unless every index is in range, every box lies in its
 /// tensor and every piece in its buffer.

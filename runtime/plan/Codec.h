@@ -1,0 +1,17 @@
+// Between a Plan and the FlatBuffer that is the body of its file.
+
+#ifndef RESHARD_RUNTIME_PLAN_CODEC_H
+#define RESHARD_RUNTIME_PLAN_CODEC_H
+
+#include "runtime/plan/Plan.h"
+
+namespace reshard {
+
+std::string encodePlan(const Plan &plan);
+
+/// Checks the encoding alone; the result has yet to be validated.
+Plan decodePlan(std::string_view body);
+
+} // namespace reshard
+
+#endif // RESHARD_RUNTIME_PLAN_CODEC_H

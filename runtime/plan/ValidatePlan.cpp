@@ -1,0 +1,211 @@
+#include "runtime/plan/Error.h"
+#include "runtime/plan/Slices.h"
+#include "runtime/plan/Validate.h"
+
+#include <cmath>
+
+namespace reshard {
+namespace {
+
+constexpr int32_t maxSlots = 8;
+
+void validateSize(int64_t bytes, const char *what) {
+  if (bytes < 0 || bytes > maxBytes)
+    refuse(what, " must be from 0 to ", maxBytes, " bytes, not ", bytes);
+}
+
+class PhaseValidator {
+public:
+  explicit PhaseValidator(const Plan &plan)
+      : plan(plan), layouts(plan.layouts), sets(layouts.rankSets),
+        leastSlot(sets.size(), maxBytes) {
+    for (Id id = 0; id < sets.size(); ++id)
+      for (Rank rank : sets[id])
+        leastSlot[id] = std::min(leastSlot[id], plan.slotBytes[rank]);
+  }
+
+  void validate(const Phase &phase) {
+    if (phase.rounds < 1 || phase.rounds > maxRounds)
+      refuse("a phase has from 1 to ", maxRounds, " rounds, not ", phase.rounds,
+             "; use more staging");
+    for (Id id : phase.measures) {
+      validateId(id, layouts.pieces.size(), "piece");
+      if (layouts.pieces[id].scales == noId)
+        refuse("a phase measures a piece that has no scales");
+    }
+    for (const Stream &stream : phase.streams)
+      validate(stream, phase.rounds);
+    for (Id id : phase.relayed)
+      validateId(id, phase.streams.size(), "stream");
+    for (const Step &step : phase.steps) {
+      for (const Send &send : step.sends)
+        validate(send, phase);
+      for (const Collective &collective : step.collectives)
+        validate(collective);
+    }
+  }
+
+private:
+  static void validateFit(int64_t offset, int64_t bytes, int64_t slot) {
+    if (offset < 0 || offset % streamAlignment != 0 || offset > slot - bytes)
+      refuse(bytes, " bytes at staging offset ", offset, " must start on a ",
+             "multiple of ", streamAlignment, " and fit a slot of ", slot);
+  }
+
+  static void validateLength(int64_t bytes) {
+    if (bytes <= 0 || bytes > maxBytes || bytes % streamAlignment != 0)
+      refuse("a transfer of ", bytes, " bytes must be a positive multiple of ",
+             streamAlignment);
+  }
+
+  void validate(const Places &places, int64_t bytes) {
+    validateId(places.ranks, sets.size(), "rank set");
+    Ranks ranks = sets[places.ranks];
+    if (ranks.empty() ||
+        (places.offsets.size() != 1 && places.offsets.size() != ranks.size()))
+      refuse(places.offsets.size(), " staging offsets do not go with ",
+             ranks.size(), " ranks");
+    if (places.offsets.size() == 1)
+      return validateFit(places.offsets[0], bytes, leastSlot[places.ranks]);
+    for (size_t i = 0; i < ranks.size(); ++i)
+      validateFit(places.offsets[i], bytes, plan.slotBytes[ranks[i]]);
+  }
+
+  void validateTypes(const Move &move, const Piece &source,
+                     const Piece &target) {
+    DType from = layouts.bufferOf(source).dtype;
+    DType to = layouts.bufferOf(target).dtype;
+    bool copies = from == move.wire && move.wire == to;
+    bool casts = isCastable(from) && isCastable(move.wire) && isCastable(to);
+    bool quantizes =
+        source.scales != noId && move.wire == DType::F8E4M3 && to == move.wire;
+    if (!copies && !casts && !quantizes)
+      refuse("cannot move ", layouts.tensors[source.tensor].name, " from ",
+             dtypeName(from), " to ", dtypeName(to), " as ",
+             dtypeName(move.wire));
+  }
+
+  void validate(const Move &move, const Stream &stream) {
+    validateId(move.source, layouts.pieces.size(), "piece");
+    validateId(move.target, layouts.pieces.size(), "piece");
+    const Piece &source = layouts.pieces[move.source];
+    const Piece &target = layouts.pieces[move.target];
+    const std::string &name = layouts.tensors[target.tensor].name;
+    if (source.tensor != target.tensor)
+      refuse("a move writes ", name, " from ",
+             layouts.tensors[source.tensor].name);
+    if (layouts.bufferOf(source).side == Side::Rollout ||
+        layouts.bufferOf(target).side == Side::Train)
+      refuse("a move of ", name, " runs from the rollout or to the trainer");
+    for (const Piece *piece : {&source, &target})
+      if (move.box.empty() || !piece->box.contains(move.box))
+        refuse("a move of ", name, " ", move.box, " leaves its piece ",
+               piece->box);
+    validateTypes(move, source, target);
+    for (auto [piece, ranks] : {std::pair(&source, stream.pack.ranks),
+                                std::pair(&target, stream.unpack.ranks)})
+      if (!sets.includes(piece->ranks, ranks))
+        refuse("ranks ", formatRanks(sets[ranks]), " move ", name, " ",
+               move.box, ", but its piece is on ",
+               formatRanks(sets[piece->ranks]));
+  }
+
+  void validate(const Stream &stream, int64_t rounds) {
+    validateLength(stream.window);
+    validate(stream.pack, stream.window);
+    validate(stream.unpack, stream.window);
+    int64_t bytes = 0;
+    for (const Move &move : stream.moves) {
+      validate(move, stream);
+      bytes += streamBytes({&move, 1});
+      validateSize(bytes, "a stream");
+    }
+    if (bytes == 0 || ceilDiv(bytes, stream.window) > rounds)
+      refuse("a stream of ", bytes, " bytes does not go with ", rounds,
+             " rounds of ", stream.window);
+    if (sets[stream.pack.ranks].size() > 1 &&
+        stream.pack.ranks != stream.unpack.ranks)
+      refuse("a stream packed on several ranks must unpack on the same ones");
+  }
+
+  void validate(const Send &send, const Phase &phase) {
+    validateId(send.stream, phase.streams.size(), "stream");
+    validateId(send.from, plan.slotBytes.size(), "rank");
+    int64_t window = phase.streams[send.stream].window;
+    validateFit(send.offset, window, plan.slotBytes[send.from]);
+    validate(send.to, window);
+    if (contains(sets[send.to.ranks], send.from))
+      refuse("rank ", send.from, " sends to itself");
+  }
+
+  void validate(const Collective &collective) {
+    validateId(collective.group, plan.groups.size(), "group");
+    Id group = plan.groups[collective.group];
+    bool gathers = collective.kind == CollectiveKind::AllGather;
+    int64_t lanes = gathers ? std::ssize(sets[group]) : 1;
+    validateLength(collective.bytes);
+    validateFit(collective.offset, collective.bytes, maxBytes / lanes);
+    validateFit(collective.offset, collective.bytes * lanes, leastSlot[group]);
+    if (!gathers && !contains(sets[group], collective.root))
+      refuse("root ", collective.root, " of a broadcast is not among ranks ",
+             formatRanks(sets[group]));
+  }
+
+  const Plan &plan;
+  const Layouts &layouts;
+  const RankSets &sets;
+  /// The smallest slot among the ranks of each set.
+  std::vector<int64_t> leastSlot;
+};
+
+} // namespace
+
+void validate(const Cluster &cluster) {
+  for (auto [count, name] : {std::pair(cluster.ranksPerHost, "ranks_per_host"),
+                             std::pair(cluster.nicsPerHost, "nics_per_host")})
+    if (count < 1 || count > maxRanks)
+      refuse(name, " must be from 1 to ", maxRanks, ", not ", count);
+  validateSize(cluster.deviceMemory, "device_memory");
+  validateSize(cluster.hostMemory, "host_memory");
+  for (int64_t bytes : {cluster.localPeerMemory, cluster.remotePeerMemory})
+    if (bytes < 0 || bytes > maxBytes / maxRanks / maxRanks * 64)
+      refuse("a connection cannot take ", bytes, " bytes of device memory");
+  for (auto [link, name] :
+       {std::pair(cluster.device, "device"), std::pair(cluster.pcie, "pcie"),
+        std::pair(cluster.local, "local"), std::pair(cluster.nic, "nic")})
+    if (!std::isfinite(link.bandwidth) || link.bandwidth < 1 ||
+        !(link.latency >= 0 && link.latency <= 3600))
+      refuse("link ", name, " needs a bandwidth of at least 1 byte per second ",
+             "and a latency from 0 to 3600 seconds, not ", link.bandwidth,
+             " and ", link.latency);
+}
+
+void validate(const Plan &plan) {
+  validate(plan.layouts);
+  validate(plan.cluster);
+  validateSize(plan.memory.kvCache, "the KV cache");
+  validateSize(plan.memory.reserve, "the reserve");
+  validateSize(plan.stagingLimit, "staging");
+  if (plan.slots < 1 || plan.slots > maxSlots)
+    refuse("a plan has from 1 to ", maxSlots, " slots, not ", plan.slots);
+  if (std::ssize(plan.slotBytes) != plan.layouts.worldSize)
+    refuse("malformed plan: it needs one slot size per rank");
+  for (Rank rank = 0; rank < plan.layouts.worldSize; ++rank) {
+    int64_t bytes = plan.slotBytes[rank];
+    if (bytes < 0 || bytes % streamAlignment != 0 ||
+        bytes > plan.stagingLimit / plan.slots)
+      refuse("rank ", rank, " has ", plan.slots, " slots of ", bytes,
+             " bytes; they must be multiples of ", streamAlignment,
+             " within the staging limit of ", plan.stagingLimit);
+  }
+  for (Id group : plan.groups) {
+    validateId(group, plan.layouts.rankSets.size(), "rank set");
+    if (plan.layouts.rankSets[group].size() < 2)
+      refuse("a collective needs at least two ranks");
+  }
+  PhaseValidator validator(plan);
+  for (const Phase &phase : plan.phases)
+    validator.validate(phase);
+}
+
+} // namespace reshard
