@@ -12,3 +12,6 @@ function(reshard_add_unit_test name)
 endfunction()
 
 add_subdirectory(plan)
+if(RESHARD_RUNTIME)
+  add_subdirectory(memory)
+endif()

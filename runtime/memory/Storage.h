@@ -1,0 +1,53 @@
+// What the registry needs from the framework that owns the tensors.
+
+#ifndef RESHARD_RUNTIME_MEMORY_STORAGE_H
+#define RESHARD_RUNTIME_MEMORY_STORAGE_H
+
+#include "runtime/core/Device.h"
+
+#include <span>
+
+namespace reshard {
+
+/// The framework's allocator and queue on one device. It outlives the registry.
+class Pool {
+public:
+  virtual ~Pool() = default;
+
+  /// For the registry's use alone.
+  virtual Device &device() = 0;
+  /// Where the calling thread enqueues its own work.
+  virtual CallerStream stream() = 0;
+  /// Gives the driver the freed memory that the allocator has kept. It may be
+  /// called from any thread.
+  virtual void trim() = 0;
+};
+
+/// One allocation, whose memory can go and come back while every tensor that
+/// views it stays the same object. It does not keep the allocation alive.
+class Storage {
+public:
+  /// Stays unique while any Storage refers to the allocation, alive or not.
+  using Key = const void *;
+
+  virtual ~Storage() = default;
+
+  virtual Key key() const = 0;
+  virtual Pool &pool() const = 0;
+  /// False once the framework has dropped it; nothing below is then called.
+  virtual bool alive() const = 0;
+
+  /// Empty while detached.
+  virtual std::span<std::byte> bytes() const = 0;
+  /// Takes the memory away. It is freed when the result is dropped, which may
+  /// happen on any thread.
+  virtual std::shared_ptr<void> detach() = 0;
+  /// Gives it `size` bytes again, with no particular values.
+  virtual void attach(int64_t size) = 0;
+  /// Enqueues zeros on the pool's stream.
+  virtual void zero() = 0;
+};
+
+} // namespace reshard
+
+#endif // RESHARD_RUNTIME_MEMORY_STORAGE_H
