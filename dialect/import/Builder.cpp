@@ -1,0 +1,180 @@
+#include "dialect/import/Builder.h"
+
+#include "dialect/import/Model.h"
+#include "runtime/plan/Error.h"
+
+namespace reshard::importer {
+namespace {
+
+/// A piece or buffer costs as much as this many of its ranks.
+constexpr int64_t entryCost = 64;
+/// Twenty times what a trillion parameters on a thousand ranks take.
+constexpr int64_t maxWork = int64_t{1} << 27;
+
+bool numbersExperts(const Local &local) {
+  return local.name.find(expertPlaceholder) != std::string::npos;
+}
+
+} // namespace
+
+Piece pieceOf(const Local &local, const Tile &tile) {
+  int64_t cols = local.shard.size(Cols);
+  Piece piece{.tensor = tile.tensor};
+  piece.box[Expert] = tile.source[Stack];
+  piece.box[Row] = tile.source[tile.transposed ? Cols : Rows];
+  piece.box[Col] = tile.source[tile.transposed ? Rows : Cols];
+  piece.strides[Row] = tile.transposed ? 1 : cols;
+  piece.strides[Col] = tile.transposed ? cols : 1;
+  if (local.stacked)
+    piece.strides[Expert] = local.shard.size(Rows) * cols;
+  else if (numbersExperts(local))
+    piece.firstExpert = local.firstExpert + tile.at[Stack];
+  piece.offset = tile.at[Stack] * piece.strides[Expert] + tile.at[Rows] * cols +
+                 tile.at[Cols];
+  return piece;
+}
+
+template <typename Key>
+std::pair<Id, bool> Builder::Table<Key>::add(Key key, Ranks ranks) {
+  auto [entry, isNew] =
+      ids.try_emplace(std::move(key), static_cast<Id>(ids.size()));
+  if (isNew)
+    holders.emplace_back();
+  std::vector<Rank> &known = holders[entry->second];
+  known.insert(known.end(), ranks.begin(), ranks.end());
+  return {entry->second, isNew};
+}
+
+Id Builder::addTensor(Tensor tensor) {
+  checkSize(tensor);
+  layouts.tensors.push_back(std::move(tensor));
+  return static_cast<Id>(layouts.tensors.size() - 1);
+}
+
+void Builder::place(const Stage &stage, Id family, const Local &local) {
+  countWork({});
+  for (Range layers : layouts.tensors[family].layers) {
+    ++work;
+    if (stage.layers)
+      layers = intersect(layers, *stage.layers);
+    if (!layers.empty())
+      placeLayers(stage, layers, local);
+  }
+}
+
+void Builder::placeLayers(const Stage &stage, Range layers,
+                          const Local &local) {
+  const Shard &shard = local.shard;
+  Buffer buffer{.name = local.name,
+                .dtype = local.dtype,
+                .shape = shard.shape(),
+                .chunk = stage.chunk,
+                .slack = local.slack,
+                .aliases = local.aliases};
+  if (buffer.perLayer())
+    buffer.layers = {layers.lo - stage.renumber, layers.hi - stage.renumber};
+  if (local.stacked)
+    buffer.shape.insert(buffer.shape.begin(), shard.size(Stack));
+  else if (buffer.perExpert())
+    buffer.experts = {local.firstExpert, local.firstExpert + shard.size(Stack)};
+  int64_t firstLayer = buffer.layers.lo;
+  Id id = addBuffer(std::move(buffer), stage.ranks);
+
+  for (const Tile &tile : shard.tiles()) {
+    Piece piece = pieceOf(local, tile);
+    piece.buffer = id;
+    piece.box[Layer] = layers;
+    piece.firstLayer = firstLayer;
+    if (tile.tensor != noId)
+      addPiece(piece, stage.ranks);
+    else // Only whole rows of a plain matrix are ever padded.
+      addPadding(id, {piece.offset, piece.offset + piece.box.layerVolume()},
+                 stage.ranks);
+  }
+  addState(local.state, layers.size() * shard.elements(), stage.ranks);
+}
+
+void Builder::countWork(Ranks holders) {
+  work += entryCost + std::ssize(holders);
+  if (work > maxWork)
+    refuse("the layout is too fine: expected at most ", maxWork / entryCost,
+           " distinct pieces; use fewer ranks or pipeline chunks");
+}
+
+Id Builder::addBuffer(Buffer buffer, Ranks holders) {
+  countWork(holders);
+  std::vector<std::string> names = buffer.aliases;
+  names.push_back(buffer.name);
+  std::vector<int64_t> numbers = buffer.shape;
+  numbers.insert(numbers.end(),
+                 {buffer.layers.lo, buffer.layers.hi, buffer.experts.lo,
+                  buffer.experts.hi, buffer.chunk, buffer.slack,
+                  static_cast<int64_t>(buffer.dtype)});
+  auto [id, isNew] =
+      buffers.add({std::move(names), std::move(numbers)}, holders);
+  if (isNew) {
+    checkSize({buffer.name,
+               buffer.shape,
+               {{0, buffer.layers.size()}},
+               buffer.experts.size()});
+    buffer.side = side;
+    layouts.buffers.push_back(std::move(buffer));
+  }
+  return static_cast<Id>(firstBuffer) + id;
+}
+
+void Builder::addPiece(const Piece &piece, Ranks holders) {
+  countWork(holders);
+  std::array<int64_t, 3> corner{piece.firstLayer, piece.firstExpert,
+                                piece.offset};
+  if (pieces
+          .add({piece.buffer, piece.tensor, piece.box, corner, piece.strides},
+               holders)
+          .second)
+    layouts.pieces.push_back(piece);
+}
+
+void Builder::addPadding(Id buffer, Range elements, Ranks holders) {
+  countWork(holders);
+  if (!isTrain() && paddings.add({buffer, elements}, holders).second)
+    layouts.paddings.push_back({buffer, noId, elements});
+}
+
+void Builder::addState(StateRule rule, int64_t elements, Ranks holders) {
+  if (!isTrain())
+    return;
+  int64_t share = ceilDiv(elements, rule.shards);
+  for (Rank rank : holders) {
+    if (rank >= std::ssize(states))
+      states.resize(rank + 1);
+    states[rank][0] += rule.grads * elements;
+    states[rank][1] += rule.master * share;
+    states[rank][2] += rule.optimizer * share;
+  }
+}
+
+void Builder::finishStates() {
+  for (StateKind kind :
+       {StateKind::Grads, StateKind::Master, StateKind::Optimizer}) {
+    std::map<int64_t, std::vector<Rank>> bySize;
+    for (Rank rank = 0; rank < std::ssize(states); ++rank)
+      if (int64_t bytes = states[rank][static_cast<size_t>(kind)])
+        bySize[bytes].push_back(rank);
+    for (auto &[bytes, ranks] : bySize)
+      layouts.states.push_back(
+          {kind, layouts.rankSets.intern(std::move(ranks)), bytes});
+  }
+}
+
+void Builder::finish() {
+  auto assignRanks = [&](auto &table, auto &entries, size_t next) {
+    for (std::vector<Rank> &ranks : table.holders)
+      entries[next++].ranks = layouts.rankSets.intern(std::move(ranks));
+  };
+  assignRanks(buffers, layouts.buffers, firstBuffer);
+  assignRanks(pieces, layouts.pieces, firstPiece);
+  assignRanks(paddings, layouts.paddings, firstPadding);
+  finishStates();
+}
+
+} // namespace reshard::importer

@@ -1,0 +1,140 @@
+#include "dialect/import/Model.h"
+
+#include "dialect/import/Text.h"
+#include "dialect/import/models/Families.h"
+#include "runtime/plan/Validate.h"
+
+namespace reshard::importer {
+namespace {
+
+struct Family {
+  std::string_view type;
+  /// How the names of its classes start, for a config with no `model_type`.
+  std::string_view architecture;
+  void (*describe)(const Config &, Model &);
+};
+
+constexpr Family families[] = {
+    {"deepseek_v3", "DeepseekV3For", describeDeepSeek},
+    {"gpt2", "GPT2", describeGpt2},
+    {"kimi_k2", "KimiK2For", describeDeepSeek},
+    {"llama", "LlamaFor", describeLlama},
+    {"mistral", "MistralFor", describeMistral},
+    {"mixtral", "MixtralFor", describeMixtral},
+    {"qwen2", "Qwen2For", describeQwen2},
+    {"qwen2_5_vl", "Qwen2_5_VLFor", describeQwenVl},
+    {"qwen3", "Qwen3For", describeQwen3},
+    {"qwen3_moe", "Qwen3MoeFor", describeQwen3Moe},
+};
+
+const Family &familyOf(const Config &config) {
+  std::vector<std::string> classes = config.texts("architectures");
+  bool byType = config.has("model_type") || classes.empty();
+  std::string name = byType ? config.text("model_type") : classes.front();
+  std::vector<std::string_view> known;
+  for (const Family &family : families) {
+    if (byType ? name == family.type : name.starts_with(family.architecture))
+      return family;
+    known.push_back(family.type);
+  }
+  refuse("config: there is no preset for the architecture ", quote(name),
+         "; expected ", listOf(known),
+         ". For any other, read the layouts from the live models with "
+         "reshard.layout_of and reshard.trace_layout, or add a family as "
+         "docs/layouts.md shows");
+}
+
+DType dtypeOf(const Config &config) {
+  std::string_view key = config.spelling({"dtype", "torch_dtype"});
+  if (!config.has(key))
+    return config.has("text_config") ? dtypeOf(config.section("text_config"))
+                                     : DType::F32;
+  std::optional<DType> dtype = parseDType(config.text(key));
+  if (!dtype || !isCastable(*dtype))
+    config.reject(key, "float32, bfloat16 or float16");
+  return *dtype;
+}
+
+} // namespace
+
+bool Param::isProjection() const {
+  return inDecoderLayer() && !isBias() &&
+         (parallelAxis() || part == Part::QDown || part == Part::KvDown);
+}
+
+std::optional<Axis> Param::parallelAxis() const {
+  switch (part) {
+  case Part::Embedding:
+  case Part::Head:
+  case Part::Q:
+  case Part::K:
+  case Part::V:
+  case Part::Qkv:
+  case Part::QUp:
+  case Part::KvUp:
+  case Part::Gate:
+  case Part::Up:
+    return Rows;
+  case Part::O:
+  case Part::Down:
+    return isBias() ? std::nullopt : std::optional(Cols);
+  default:
+    return std::nullopt;
+  }
+}
+
+void checkSize(const Tensor &tensor) {
+  int64_t elements = tensor.layers.back().hi * tensor.experts;
+  for (int64_t size : tensor.shape)
+    if (__builtin_mul_overflow(elements, size, &elements) ||
+        elements > maxFamilyElements)
+      refuse(quote(tensor.name), " has sizes ", listOf(tensor.shape, "and"),
+             "; expected at most ", maxFamilyElements,
+             " elements over all its layers and experts");
+}
+
+void Model::add(Param param, std::vector<int64_t> shape,
+                const std::vector<Range> &in) {
+  if (in.empty())
+    return;
+  param.tensor = static_cast<Id>(tensors.size());
+  if (param.transposed)
+    std::ranges::reverse(shape);
+  tensors.push_back({param.name(), std::move(shape), in,
+                     param.block == Block::Experts ? experts : 1});
+  checkSize(tensors.back());
+  params.push_back(std::move(param));
+}
+
+const Param *Model::find(Block block, Part part, std::string_view leaf) const {
+  for (const Param &param : params)
+    if (param.block == block && param.part == part && param.leaf == leaf)
+      return &param;
+  return nullptr;
+}
+
+bool Model::isTied() const {
+  const Param *head = find(Block::Output, Part::Head);
+  return head && head->tensor == find(Block::Input, Part::Embedding)->tensor;
+}
+
+Projections Model::projections(const Param &param) const {
+  Shard first = view(param);
+  if (param.part == Part::Qkv)
+    return {first.chunk(Rows, 3, 0), first.chunk(Rows, 3, 1),
+            first.chunk(Rows, 3, 2)};
+  return {first, view(*sibling(param, Part::K)),
+          view(*sibling(param, Part::V))};
+}
+
+Model readModel(std::string_view text) {
+  Config config = Config::parse(text, "config");
+  const Family &family = familyOf(config);
+  Model model;
+  model.type = family.type;
+  model.dtype = dtypeOf(config);
+  family.describe(config, model);
+  return model;
+}
+
+} // namespace reshard::importer

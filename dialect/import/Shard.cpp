@@ -1,0 +1,100 @@
+#include "dialect/import/Shard.h"
+
+namespace reshard::importer {
+
+Range chunkOf(int64_t size, int64_t count, int64_t index) {
+  int64_t step = ceilDiv(size, count);
+  return {std::min(index * step, size), std::min((index + 1) * step, size)};
+}
+
+Shard::Shard(Id id, const Tensor &tensor)
+    : extent{tensor.experts, tensor.rows(), tensor.cols()},
+      trailing(tensor.shape.begin() + 1, tensor.shape.end()) {
+  Tile whole{id};
+  for (Axis axis : allAxes)
+    whole.source[axis] = {0, extent[axis]};
+  cover.push_back(whole);
+}
+
+Shard Shard::join(Axis axis, const std::vector<Shard> &parts) {
+  Shard result = parts.front();
+  for (const Shard &part : std::span(parts).subspan(1)) {
+    for (Tile tile : part.cover) {
+      tile.at[axis] += result.extent[axis];
+      result.cover.push_back(tile);
+    }
+    result.extent[axis] += part.extent[axis];
+  }
+  return result;
+}
+
+Shard Shard::slice(Axis axis, Range range) const {
+  Shard result = *this;
+  result.extent[axis] = range.size();
+  for (Tile &tile : result.cover) {
+    int64_t at = tile.at[axis];
+    Range kept = intersect(range, {at, at + tile.source[axis].size()});
+    int64_t shift = tile.source[axis].lo - at;
+    tile.source[axis] = {kept.lo + shift, kept.hi + shift};
+    tile.at[axis] = kept.lo - range.lo;
+  }
+  std::erase_if(result.cover,
+                [&](const Tile &tile) { return tile.source[axis].empty(); });
+  return result;
+}
+
+Shard Shard::transpose() const {
+  Shard result = *this;
+  if (trailing.empty())
+    return result;
+  std::swap(result.extent[Rows], result.extent[Cols]);
+  for (Tile &tile : result.cover) {
+    std::swap(tile.source[Rows], tile.source[Cols]);
+    std::swap(tile.at[Rows], tile.at[Cols]);
+    tile.transposed = !tile.transposed;
+  }
+  return result;
+}
+
+Shard Shard::pad(int64_t rows) const {
+  Shard result = *this;
+  if (rows > size(Rows))
+    result.cover.push_back(
+        {noId,
+         {Range{0, size(Stack)}, Range{size(Rows), rows}, Range{0, size(Cols)}},
+         {0, size(Rows), 0}});
+  result.extent[Rows] = rows;
+  return result;
+}
+
+std::optional<Shard> Shard::blocks(std::span<const Tensor> tensors,
+                                   std::span<const Id> scaleOf) const {
+  Shard result = *this;
+  for (Axis axis : {Rows, Cols}) {
+    result.extent[axis] = ceilDiv(size(axis), quantBlock);
+    for (Tile &tile : result.cover) {
+      const Tensor &tensor = tensors[tile.tensor];
+      int64_t end =
+          (axis == Rows) != tile.transposed ? tensor.rows() : tensor.cols();
+      Range &source = tile.source[axis];
+      if (tile.at[axis] % quantBlock != 0 || source.lo % quantBlock != 0 ||
+          (source.hi % quantBlock != 0 && source.hi != end))
+        return std::nullopt;
+      tile.at[axis] /= quantBlock;
+      source = {source.lo / quantBlock, ceilDiv(source.hi, quantBlock)};
+    }
+  }
+  for (Tile &tile : result.cover)
+    tile.tensor = scaleOf[tile.tensor];
+  return result;
+}
+
+std::vector<int64_t> Shard::shape() const {
+  if (trailing.size() == 1)
+    return {size(Rows), size(Cols)};
+  std::vector<int64_t> shape = trailing;
+  shape.insert(shape.begin(), size(Rows));
+  return shape;
+}
+
+} // namespace reshard::importer

@@ -1,0 +1,174 @@
+#include "dialect/import/frameworks/Engine.h"
+
+namespace reshard::importer {
+namespace {
+
+constexpr int64_t vocabMultiple = 64;
+
+/// The rank's query heads, then its keys, then its values. With more ranks than
+/// KV heads, several hold the same whole head.
+Shard stackedQkv(const Model &model, const Param &param, Cut cut) {
+  Attention heads =
+      param.inVisionTower() ? model.visionAttention : model.attention;
+  checkHeads(heads, cut);
+  auto [q, k, v] = model.projections(param);
+  int64_t count = std::min(cut.count, heads.kvHeads);
+  int64_t index = cut.index * count / cut.count;
+  return Shard::join(Rows, {q.chunk(Rows, cut.count, cut.index),
+                            k.chunk(Rows, count, index),
+                            v.chunk(Rows, count, index)});
+}
+
+Cut cutOf(const Worker &worker, const Param &param) {
+  if (param.inVisionTower())
+    return worker.vision;
+  if (param.block == Block::Attention)
+    return worker.attention;
+  return param.block == Block::Shared ? worker.shared : worker.mlp;
+}
+
+} // namespace
+
+Engine::Engine(const Job &job, EngineNames names)
+    : job(job), model(job.model), names(std::move(names)),
+      scaleOf(model.tensors.size(), noId) {
+  if (job.spec.choice("quant", {"none", "fp8"}) == "none")
+    return;
+  if (job.builder.isTrain())
+    refuse("quant=fp8 is a key of the rollout side, as weights are never "
+           "dequantised; leave it out here");
+  for (const Param &param : model.params) {
+    if (!param.isProjection())
+      continue;
+    Tensor scale = model.tensors[param.tensor];
+    scale.name += "_scale_inv";
+    for (int64_t &size : scale.shape)
+      size = ceilDiv(size, quantBlock);
+    scale.role = TensorRole::BlockScale;
+    scale.base = param.tensor;
+    scaleOf[param.tensor] = job.builder.addTensor(scale);
+  }
+}
+
+void Engine::place(const Worker &worker) const {
+  checkHeads(model.attention, worker.attention);
+  for (const Param &param : model.params) {
+    std::optional<Local> local =
+        holds(worker, param) ? localOf(worker, param) : std::nullopt;
+    if (!local)
+      continue;
+    Stage stage{worker.ranks};
+    if (param.inDecoderLayer())
+      stage.layers = worker.layers;
+    if (scaleOf[param.tensor] != noId) {
+      local->dtype = DType::F8E4M3;
+      job.builder.place(stage, param.tensor, scalesOf(*local));
+    }
+    job.builder.place(stage, param.tensor, *local);
+  }
+}
+
+bool Engine::holds(const Worker &worker, const Param &param) const {
+  switch (param.part) {
+  case Part::Embedding:
+    return worker.hasEmbedding;
+  case Part::Positions:
+    return worker.hasPositions;
+  case Part::FinalNorm:
+    return worker.hasFinalNorm;
+  case Part::Head:
+    return worker.hasHead && !(model.isTied() && worker.hasEmbedding);
+  case Part::ValueHead:
+    return worker.hasHead;
+  default:
+    return true;
+  }
+}
+
+Local Engine::named(const Param &param, const std::string &module,
+                    Shard shard) const {
+  std::string prefix = param.inVisionTower() ? "" : names.decoderPrefix;
+  return job.local(param, prefix + module + '.' + param.leaf, std::move(shard));
+}
+
+std::optional<Local> Engine::localOf(const Worker &worker,
+                                     const Param &param) const {
+  Cut cut = cutOf(worker, param);
+  if (param.block == Block::Experts && param.part != Part::Gate)
+    return experts(worker, param);
+  switch (param.part) {
+  case Part::K:
+  case Part::V:
+  case Part::Gate:
+  case Part::QDown:
+    return std::nullopt;
+  case Part::Embedding:
+  case Part::Head:
+    return vocabulary(worker, param);
+  case Part::Q:
+    return named(param, renamed(param, "qkv_proj"),
+                 stackedQkv(model, param, cut));
+  case Part::Qkv:
+    return named(param,
+                 param.inVisionTower() ? renamed(param, names.visionQkv)
+                                       : param.module,
+                 stackedQkv(model, param, cut));
+  case Part::Up:
+    if (model.sibling(param, Part::Gate))
+      return named(param, renamed(param, "gate_up_proj"),
+                   gateAndUp(model, param, cut));
+    break;
+  case Part::KvDown:
+    if (const Param *q = model.sibling(param, Part::QDown))
+      return named(param, renamed(param, names.fusedLatents),
+                   Shard::join(Rows, {model.view(*q), model.view(param)}));
+    break;
+  default:
+    break;
+  }
+  return named(param, param.module, evenPart(model, param, cut));
+}
+
+Local Engine::vocabulary(const Worker &worker, const Param &param) const {
+  Cut cut = param.part == Part::Head ? worker.head : worker.embedding;
+  int64_t rows = roundUp(model.vocab, vocabMultiple);
+  cut.mustDivide(rows, "rows of the padded vocabulary");
+  Local local =
+      named(param, param.module,
+            model.view(param).pad(rows).chunk(Rows, cut.count, cut.index));
+  if (param.part == Part::Embedding && model.isTied() && worker.hasHead)
+    local.aliases = {names.decoderPrefix + "lm_head.weight"};
+  return local;
+}
+
+Local Engine::experts(const Worker &worker, const Param &param) const {
+  bool isUp = param.part == Part::Up;
+  Shard shard = isUp ? gateAndUp(model, param, worker.expertWidth)
+                     : evenPart(model, param, worker.expertWidth);
+  Local local = job.local(param, "", shard.slice(Stack, worker.experts));
+  local.stacked = true;
+  for (const std::string &infix : names.expertInfixes)
+    local.aliases.push_back(
+        param.module.substr(0, param.module.find(expertPlaceholder)) + infix +
+        (isUp ? "w13_weight" : "w2_weight"));
+  local.name = local.aliases.front();
+  local.aliases.erase(local.aliases.begin());
+  return local;
+}
+
+Local Engine::scalesOf(const Local &weight) const {
+  std::optional<Shard> blocks = weight.shard.blocks(model.tensors, scaleOf);
+  if (!blocks)
+    throw BadSize("tp", "with tp=", job.spec.size("tp"), ", ", weight.name,
+                  " is cut or fused inside a block of ", quantBlock,
+                  ", which quant=fp8 cannot hold");
+  Local scales = weight;
+  scales.shard = *blocks;
+  scales.dtype = DType::F32;
+  scales.name += "_scale_inv";
+  for (std::string &alias : scales.aliases)
+    alias += "_scale_inv";
+  return scales;
+}
+
+} // namespace reshard::importer

@@ -1,0 +1,56 @@
+// The modules that vLLM and SGLang have in common. The two differ in who holds
+// what, and in a few names.
+
+#ifndef RESHARD_DIALECT_IMPORT_FRAMEWORKS_ENGINE_H
+#define RESHARD_DIALECT_IMPORT_FRAMEWORKS_ENGINE_H
+
+#include "dialect/import/frameworks/Frameworks.h"
+
+namespace reshard::importer {
+
+struct EngineNames {
+  /// Before the names of the decoder and its head.
+  std::string decoderPrefix;
+  std::string fusedLatents;
+  std::string visionQkv;
+  /// Between `experts.` and `w13_weight`. The rest become aliases.
+  std::vector<std::string> expertInfixes = {""};
+};
+
+/// What one worker holds.
+struct Worker {
+  Ranks ranks;
+  Range layers;
+  Range experts;
+  Cut attention, mlp, shared, expertWidth, embedding, head, vision;
+  bool hasEmbedding = false;
+  bool hasPositions = false;
+  bool hasFinalNorm = false;
+  bool hasHead = false;
+};
+
+class Engine {
+public:
+  Engine(const Job &job, EngineNames names);
+
+  void place(const Worker &worker) const;
+
+private:
+  bool holds(const Worker &worker, const Param &param) const;
+  /// Nothing for a parameter that is fused into another.
+  std::optional<Local> localOf(const Worker &worker, const Param &param) const;
+  Local named(const Param &param, const std::string &module, Shard shard) const;
+  Local vocabulary(const Worker &worker, const Param &param) const;
+  Local experts(const Worker &worker, const Param &param) const;
+  Local scalesOf(const Local &weight) const;
+
+  const Job &job;
+  const Model &model;
+  EngineNames names;
+  /// The BlockScale of each tensor that is quantised.
+  std::vector<Id> scaleOf;
+};
+
+} // namespace reshard::importer
+
+#endif // RESHARD_DIALECT_IMPORT_FRAMEWORKS_ENGINE_H

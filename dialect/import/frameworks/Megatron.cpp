@@ -1,0 +1,124 @@
+// Megatron's ranks and pipelines.
+
+#include "dialect/import/frameworks/Megatron.h"
+
+namespace reshard::importer {
+namespace {
+
+/// The number of layers on each stage.
+std::vector<int64_t> stageSizes(const Job &job) {
+  const Spec &spec = job.spec;
+  int64_t stages = spec.size("pp");
+  checkStages(job.model, {"pp", stages});
+  int64_t first = spec.size("first", 0), last = spec.size("last", 0);
+  int64_t others = stages - (first != 0) - (last != 0);
+  int64_t left = job.model.layers - first - last;
+  std::string_view key = last != 0 ? "last" : "first";
+  if (others == stages)
+    Cut{"pp", stages}.mustDivide(
+        left, "layers (first= and last= allow uneven stages)");
+  else if (stages == 1)
+    refuse(key, " needs a pipeline; set pp to 2 or more, or leave it out");
+  else if (others == 0 ? left != 0 : left < others || left % others != 0)
+    throw BadSize(key, key, '=', spec.size(key), " leaves ", left, " of ",
+                  job.model.layers, " layers to be shared equally by ", others,
+                  " other stages");
+  std::vector<int64_t> sizes(stages, others == 0 ? 0 : left / others);
+  if (first != 0)
+    sizes.front() = first;
+  if (last != 0)
+    sizes.back() = last;
+  return sizes;
+}
+
+/// The chunks of each stage. Every stage has its first before any its second.
+std::vector<std::vector<MegatronChunk>> pipeline(const Job &job) {
+  std::vector<int64_t> sizes = stageSizes(job);
+  Cut vpp{"vpp", job.spec.size("vpp")};
+  if (vpp.count > 1 && sizes.size() == 1)
+    refuse("vpp=", vpp.count,
+           " needs a pipeline; set pp to 2 or more, or leave it out");
+  for (int64_t size : sizes)
+    vpp.mustDivide(size, "layers on a stage");
+  std::vector<std::vector<MegatronChunk>> stages(sizes.size());
+  int64_t next = 0;
+  for (int32_t chunk = 0; chunk < vpp.count; ++chunk)
+    for (size_t stage = 0; stage < sizes.size(); ++stage) {
+      Range layers{next, next + sizes[stage] / vpp.count};
+      next = layers.hi;
+      stages[stage].push_back({{{}, layers, layers.lo, chunk},
+                               layers.lo == 0,
+                               layers.hi == job.model.layers});
+    }
+  return stages;
+}
+
+/// The same ranks as `dense`, along the axes that experts have.
+Mesh expertMesh(const Spec &spec, const Mesh &dense) {
+  int64_t perStage = spec.size("tp") * spec.size("cp") * spec.size("dp");
+  Cut etp{"etp", spec.size("etp", spec.size("tp"))};
+  etp.mustDivide(perStage, "ranks of a stage");
+  Cut ep{"ep", spec.size("ep")};
+  ep.mustDivide(perStage / etp.count, "groups of etp ranks in a stage");
+
+  std::vector<std::string_view> order;
+  if (spec.has("order"))
+    order = split(spec.text("order"), '-');
+  for (const MeshAxis &axis : dense.axes)
+    if (std::ranges::count(order, axis.name) == 0)
+      order.emplace_back(axis.name);
+  if (std::ranges::count(order, "ep") == 0)
+    order.insert(std::ranges::find(order, "dp"), "ep");
+
+  Mesh mesh{.ranks = dense.ranks};
+  for (std::string_view axis : order) {
+    int64_t size = axis == "tp"   ? etp.count
+                   : axis == "dp" ? perStage / etp.count / ep.count
+                   : axis == "cp" ? 1
+                                  : spec.size(axis);
+    mesh.axes.push_back(
+        {std::string(axis == "tp" ? "etp" : axis), static_cast<int32_t>(size)});
+  }
+  for (std::string_view axis : {"pp", "replicas"})
+    if (spec.size(axis) > 1 && strideOf(mesh, axis) != strideOf(dense, axis))
+      spec.reject("order",
+                  concat(axis, " to be slower than tp, cp, ep and dp, "
+                               "so that experts stay with their layers"));
+  return mesh;
+}
+
+/// Gradients accumulate in fp32, and the distributed optimizer divides the rest
+/// among the ranks that hold the same weights.
+void placeParams(const Job &job, std::vector<MegatronParam> params,
+                 Ranks ranks) {
+  int64_t shards = std::ssize(ranks) / job.spec.size("replicas");
+  for (auto &[param, stage, local] : params) {
+    stage.ranks = ranks;
+    if (local.state.grads != 0)
+      local.state = {4, job.dtype == DType::F32 ? 0 : 4, 8, shards};
+    job.builder.place(stage, param->tensor, local);
+  }
+}
+
+} // namespace
+
+Mesh placeMegatron(const Job &job) {
+  Mesh mesh = arrange(job.spec, {"tp", "cp", "dp", "pp"}, job.firstRank, "ep");
+  mesh.flatStorage = true;
+  checkHasExperts(job, "ep");
+  MegatronModules modules(job);
+  std::vector<std::vector<MegatronChunk>> stages = pipeline(job);
+  std::vector<Holders> expertHolders;
+  if (job.model.experts != 0)
+    expertHolders = groupBy(expertMesh(job.spec, mesh), {"etp", "ep", "pp"});
+
+  for (const auto &[cuts, ranks] : groupBy(mesh, {"tp", "pp"}))
+    for (const MegatronChunk &chunk : stages[cuts[1].index])
+      placeParams(job, modules.dense(chunk, cuts[0]), ranks);
+  for (const auto &[cuts, ranks] : expertHolders)
+    for (const MegatronChunk &chunk : stages[cuts[2].index])
+      placeParams(job, modules.experts(chunk, cuts[0], cuts[1]), ranks);
+  return mesh;
+}
+
+} // namespace reshard::importer

@@ -1,0 +1,47 @@
+// Megatron-Core's GPTModel: the local tensors of one model chunk.
+
+#ifndef RESHARD_DIALECT_IMPORT_FRAMEWORKS_MEGATRON_H
+#define RESHARD_DIALECT_IMPORT_FRAMEWORKS_MEGATRON_H
+
+#include "dialect/import/frameworks/Frameworks.h"
+
+namespace reshard::importer {
+
+/// A local tensor, with the layers that have it.
+struct MegatronParam {
+  const Param *param;
+  Stage stage;
+  Local local;
+};
+
+/// One virtual chunk of one pipeline stage.
+struct MegatronChunk {
+  Stage stage;
+  bool first = false;
+  bool last = false;
+};
+
+class MegatronModules {
+public:
+  explicit MegatronModules(const Job &job);
+
+  /// All but the routed experts.
+  std::vector<MegatronParam> dense(const MegatronChunk &chunk, Cut tp) const;
+  std::vector<MegatronParam> experts(const MegatronChunk &chunk, Cut etp,
+                                     Cut ep) const;
+
+private:
+  std::string nameOf(const Param &param, bool sparseLayer) const;
+  std::string layerName(const Param &param, bool sparseLayer) const;
+  Shard shardOf(const Param &param, Cut tp) const;
+  Shard vocabulary(const Param &param, Cut tp) const;
+
+  const Job &job;
+  const Model &model;
+  bool transformerEngine;
+  bool groupedExperts;
+};
+
+} // namespace reshard::importer
+
+#endif // RESHARD_DIALECT_IMPORT_FRAMEWORKS_MEGATRON_H

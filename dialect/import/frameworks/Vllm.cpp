@@ -1,0 +1,84 @@
+// vLLM, as its weights lie before any post-load processing.
+
+#include "dialect/import/frameworks/Engine.h"
+
+namespace reshard::importer {
+namespace {
+
+/// The remainder goes to the stages just before the last.
+Range stageLayers(int64_t layers, Cut pp) {
+  int64_t extra = layers % pp.count;
+  auto start = [&](int64_t stage) {
+    return stage * (layers / pp.count) +
+           std::clamp<int64_t>(stage - (pp.count - 1 - extra), 0, extra);
+  };
+  return {start(pp.index), start(pp.index + 1)};
+}
+
+/// The remainder goes to the first ranks.
+Range rankExperts(int64_t experts, Cut ep) {
+  auto start = [&](int64_t rank) {
+    return rank * (experts / ep.count) + std::min(rank, experts % ep.count);
+  };
+  return {start(ep.index), start(ep.index + 1)};
+}
+
+/// Several model classes build their ends on stages that never use them.
+void assignEnds(const Model &model, Cut pp, Worker &worker) {
+  bool last = pp.index == pp.count - 1;
+  bool everywhere = model.type == "qwen3_moe" || model.type == "mixtral" ||
+                    model.type == "gpt2";
+  worker.hasEmbedding = everywhere || pp.index == 0 || (last && model.isTied());
+  worker.hasPositions = true;
+  worker.hasFinalNorm = worker.hasHead = everywhere || last;
+}
+
+Worker workerOf(const Job &job, const Holders &holders) {
+  const Model &model = job.model;
+  Cut tp = holders.cuts[0], pp = holders.cuts[1], dp = holders.cuts[2];
+  checkStages(model, pp);
+  Worker worker{holders.ranks, stageLayers(model.layers, pp),
+                Range{0, model.experts}};
+  worker.attention = worker.mlp = worker.shared = worker.embedding =
+      worker.head = worker.vision = tp;
+  assignEnds(model, pp, worker);
+
+  Cut all{"tp", tp.count * dp.count, dp.index * tp.count + tp.index,
+          dp.count == 1 ? "tp" : "tp x dp"};
+  int64_t ep = job.spec.size("ep");
+  if (ep == 1) {
+    worker.expertWidth = all;
+    return worker;
+  }
+  if (ep != all.count)
+    throw BadSize("ep", "ep=", ep, " is neither 1 nor tp x dp=", all.count);
+  if (ep > model.experts)
+    throw BadSize("ep", "ep=", ep, " is more than the ", model.experts,
+                  " experts");
+  worker.experts = rankExperts(model.experts, all);
+  // The mixture then runs sequence-parallel, with whole shared experts.
+  if (tp.count > 1 && dp.count > 1)
+    worker.shared = {};
+  return worker;
+}
+
+} // namespace
+
+Mesh placeVllm(const Job &job) {
+  Mesh mesh = arrange(job.spec, {"tp", "pp", "dp"}, job.firstRank);
+  checkHasExperts(job, "ep");
+  EngineNames names{job.model.type == "qwen2_5_vl" ? "language_model." : "",
+                    "fused_qkv_a_proj",
+                    "qkv",
+                    {"", "routed_experts."}};
+  if (job.spec.choice("experts", {"flat", "routed"}) == "routed")
+    std::ranges::reverse(names.expertInfixes);
+  Engine engine(job, names);
+  // Data-parallel ranks differ only in their experts.
+  for (const Holders &holders :
+       groupBy(mesh, {"tp", "pp", job.model.experts != 0 ? "dp" : ""}))
+    engine.place(workerOf(job, holders));
+  return mesh;
+}
+
+} // namespace reshard::importer

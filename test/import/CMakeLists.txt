@@ -1,0 +1,5 @@
+add_library(ImportTestSupport STATIC Inspect.cpp)
+target_link_libraries(ImportTestSupport PUBLIC ReshardImport)
+reshard_add_unit_test(ImportTests
+  SOURCES ModelTest.cpp
+  LIBRARIES ImportTestSupport)
