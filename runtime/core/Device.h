@@ -87,6 +87,8 @@ public:
   virtual std::unique_ptr<Memory> allocateHost(int64_t bytes) = 0;
   /// False if the range is not backed by memory, as in a sleeping engine.
   virtual bool isMapped(const std::byte *address, int64_t bytes) = 0;
+  /// True for CUDA managed memory, which the driver moves as it sees fit.
+  virtual bool isManaged(const std::byte * /*address*/) { return false; }
 
   virtual std::unique_ptr<Program> prepare(CopyTable table) = 0;
   /// Enqueues a plain copy. Either end may be memory from allocateHost.
