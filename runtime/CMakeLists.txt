@@ -7,5 +7,12 @@ endif()
 if(RESHARD_RUNTIME AND RESHARD_TORCH)
   list(APPEND CMAKE_MODULE_PATH ${CMAKE_CURRENT_SOURCE_DIR}/torch)
   find_package(LibTorch 2.11 REQUIRED)
+endif()
+
+if(RESHARD_RUNTIME)
+  add_subdirectory(cuda)
+endif()
+
+if(RESHARD_RUNTIME AND RESHARD_TORCH)
   add_subdirectory(python)
 endif()

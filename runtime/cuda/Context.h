@@ -1,0 +1,72 @@
+// One GPU's context, and the checks and handles that all CUDA calls go through.
+
+#ifndef RESHARD_RUNTIME_CUDA_CONTEXT_H
+#define RESHARD_RUNTIME_CUDA_CONTEXT_H
+
+#include <cstddef>
+#include <cuda_runtime_api.h>
+#include <memory>
+#include <string_view>
+
+struct CUctx_st;
+
+namespace reshard::cuda {
+
+/// Throws unless `status` is success. `action` completes "CUDA failed to".
+void check(cudaError_t status, std::string_view action);
+
+/// Returns whether `status` is success. CUDA remembers a thread's last failure,
+/// and torch would report it as its own, so this has CUDA forget it.
+bool succeeded(cudaError_t status);
+
+/// A GPU's primary context, which is the one that torch uses.
+class Context {
+public:
+  /// Throws an input error if there is no driver or no such GPU.
+  explicit Context(int ordinal);
+
+  int ordinal() const { return number; }
+  /// Whether memory backs `address`, on the GPU or pinned on the host.
+  bool backs(const std::byte *address) const;
+
+  /// Makes a context current for a while. Going back with cudaSetDevice would
+  /// create a context on GPU 0 in a thread that had none.
+  class Scope {
+  public:
+    explicit Scope(const Context &context) : Scope(context.handle) {}
+    ~Scope();
+    Scope(const Scope &) = delete;
+    Scope &operator=(const Scope &) = delete;
+
+  private:
+    friend Context;
+    explicit Scope(CUctx_st *handle);
+    CUctx_st *previous = nullptr;
+  };
+
+private:
+  int number;
+  CUctx_st *handle = nullptr;
+};
+
+/// Gives a CUDA object back with `Release`.
+template <auto Release> struct Releaser {
+  Context context;
+
+  template <typename Handle> void operator()(Handle handle) const {
+    Context::Scope scope(context);
+    succeeded(Release(handle));
+  }
+};
+
+using StreamHandle = std::unique_ptr<CUstream_st, Releaser<cudaStreamDestroy>>;
+using EventHandle = std::unique_ptr<CUevent_st, Releaser<cudaEventDestroy>>;
+
+/// A stream that does not synchronise with the null stream. An urgent one's
+/// blocks go ahead of those that others have queued.
+StreamHandle createStream(const Context &context, bool urgent = false);
+EventHandle createEvent(const Context &context, bool timed = false);
+
+} // namespace reshard::cuda
+
+#endif // RESHARD_RUNTIME_CUDA_CONTEXT_H

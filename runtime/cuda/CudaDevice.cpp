@@ -1,0 +1,133 @@
+#include "runtime/cuda/CudaDevice.h"
+
+#include "runtime/cuda/CudaMemory.h"
+#include "runtime/cuda/CudaProgram.h"
+
+#include <iomanip>
+#include <nvtx3/nvToolsExt.h>
+
+namespace reshard::cuda {
+
+namespace {
+
+struct CudaEvent final : Event {
+  explicit CudaEvent(EventHandle handle) : handle(std::move(handle)) {}
+  EventHandle handle;
+};
+
+cudaEvent_t handleOf(Event &event) {
+  return static_cast<CudaEvent &>(event).handle.get();
+}
+
+bool hasHappened(cudaEvent_t event) {
+  cudaError_t status = cudaEventQuery(event);
+  if (status != cudaErrorNotReady)
+    check(status, "finish its queued work");
+  return succeeded(status);
+}
+
+void order(cudaStream_t stream, cudaEvent_t after) {
+  check(cudaStreamWaitEvent(stream, after, cudaEventWaitDefault),
+        "order two streams");
+}
+
+} // namespace
+
+CudaDevice::CudaDevice(int ordinal)
+    : gpu(ordinal), callerReached(cuda::createEvent(gpu)) {
+  // NCCL's blocks go first, since peers wait for them.
+  for (int lane = 0; lane < numLanes; ++lane)
+    streams.push_back(createStream(gpu, static_cast<Lane>(lane) == Lane::Wire));
+}
+
+std::string CudaDevice::identity() const {
+  cudaDeviceProp properties;
+  check(cudaGetDeviceProperties(&properties, gpu.ordinal()),
+        "describe the GPU");
+  std::ostringstream text;
+  text << "cuda:" << std::hex << std::setfill('0');
+  for (char byte : properties.uuid.bytes)
+    text << std::setw(2) << int{static_cast<unsigned char>(byte)};
+  return text.str();
+}
+
+std::unique_ptr<Memory> CudaDevice::allocate(int64_t bytes) {
+  return allocateOnDevice(gpu, bytes);
+}
+
+std::unique_ptr<Memory> CudaDevice::allocateShared(int64_t bytes) {
+  return allocateForIpc(gpu, bytes);
+}
+
+std::unique_ptr<Memory> CudaDevice::openShared(const std::string &handle) {
+  return openIpc(gpu, handle);
+}
+
+std::unique_ptr<Memory> CudaDevice::allocateHost(int64_t bytes) {
+  return allocatePinned(gpu, bytes);
+}
+
+// Engines unmap whole allocations, so a tensor's two ends speak for all of it.
+bool CudaDevice::isMapped(const std::byte *address, int64_t bytes) {
+  int64_t inGranule = reinterpret_cast<uintptr_t>(address) % mappingGranule;
+  return gpu.backs(address) && (inGranule + bytes <= mappingGranule ||
+                                gpu.backs(address + bytes - 1));
+}
+
+std::unique_ptr<Program> CudaDevice::prepare(CopyTable table) {
+  return makeProgram(*this, std::move(table));
+}
+
+void CudaDevice::copy(Lane lane, std::byte *target, const std::byte *source,
+                      int64_t bytes) {
+  Context::Scope scope(gpu);
+  check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream(lane)),
+        "queue a copy");
+}
+
+std::unique_ptr<Event> CudaDevice::createEvent(bool timed) {
+  return std::make_unique<CudaEvent>(cuda::createEvent(gpu, timed));
+}
+
+void CudaDevice::record(Lane lane, Event &event) {
+  Context::Scope scope(gpu);
+  check(cudaEventRecord(handleOf(event), stream(lane)), "record an event");
+}
+
+void CudaDevice::follow(Lane lane, Event &event, const WaitPolicy &) {
+  Context::Scope scope(gpu);
+  order(stream(lane), handleOf(event));
+}
+
+void CudaDevice::wait(Event &event, const WaitPolicy &policy) {
+  Context::Scope scope(gpu);
+  pollUntil(policy, "the GPU's copies and transfers",
+            [&] { return hasHappened(handleOf(event)); });
+}
+
+double CudaDevice::secondsBetween(Event &first, Event &second) {
+  Context::Scope scope(gpu);
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, handleOf(first), handleOf(second)),
+        "time two events");
+  return milliseconds / 1e3;
+}
+
+void CudaDevice::followCaller(CallerStream caller) {
+  Context::Scope scope(gpu);
+  check(cudaEventRecord(callerReached.get(), static_cast<cudaStream_t>(caller)),
+        "record an event on the caller's stream");
+  for (const StreamHandle &lane : streams)
+    order(lane.get(), callerReached.get());
+}
+
+void CudaDevice::leadCaller(CallerStream caller, Event &event) {
+  Context::Scope scope(gpu);
+  order(static_cast<cudaStream_t>(caller), handleOf(event));
+}
+
+void CudaDevice::pushRange(const char *name) { nvtxRangePushA(name); }
+
+void CudaDevice::popRange() { nvtxRangePop(); }
+
+} // namespace reshard::cuda

@@ -1,0 +1,15 @@
+// Takes the place of the CUDA back end in a build without it.
+
+#include "runtime/cuda/CudaBackend.h"
+
+namespace reshard {
+
+std::shared_ptr<Device> makeCudaDevice(int ordinal) {
+  refuse("the tensors are on cuda:", ordinal,
+         ", but reshard was built without CUDA; build it again with CUDA 13's "
+         "nvcc on PATH and -DRESHARD_CUDA=ON");
+}
+
+Backend makeCudaBackend(int ordinal) { return {makeCudaDevice(ordinal), {}}; }
+
+} // namespace reshard
