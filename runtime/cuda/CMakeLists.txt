@@ -22,7 +22,8 @@ add_library(ReshardCudaHost OBJECT
   CudaDevice.cpp
   CudaMemory.cpp
   CudaProgram.cpp
-  NcclTransport.cpp)
+  NcclTransport.cpp
+  Waves.cpp)
 target_link_libraries(ReshardCudaHost PUBLIC ReshardCore CudaKit::Headers ${CMAKE_DL_LIBS})
 
 list(GET RESHARD_CUDA_ARCHITECTURES -1 newest)

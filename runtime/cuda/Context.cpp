@@ -66,18 +66,23 @@ Context::Context(int ordinal) : number(ordinal) {
   driver().getContext(&handle);
 }
 
-bool Context::backs(const std::byte *address) const {
+Backing Context::backingOf(const std::byte *address) const {
   CUpointer_attribute attributes[] = {CU_POINTER_ATTRIBUTE_MAPPED,
+                                      CU_POINTER_ATTRIBUTE_IS_MANAGED,
                                       CU_POINTER_ATTRIBUTE_MEMORY_TYPE};
   // Zeroed and wide, since the header does not say how large a flag is.
-  uint64_t mapped = 0;
-  unsigned type = 0;
-  void *values[] = {&mapped, &type};
+  uint64_t mapped = 0, managed = 0, type = 0;
+  void *values[] = {&mapped, &managed, &type};
   Scope scope(*this);
-  return driver().getAttributes(2, attributes, values,
-                                reinterpret_cast<CUdeviceptr>(address)) ==
-             CUDA_SUCCESS &&
-         (mapped != 0 || type == CU_MEMORYTYPE_HOST);
+  if (driver().getAttributes(std::size(values), attributes, values,
+                             reinterpret_cast<CUdeviceptr>(address)) !=
+      CUDA_SUCCESS)
+    return Backing::Nothing;
+  if (managed != 0)
+    return Backing::Managed;
+  if (type == CU_MEMORYTYPE_HOST)
+    return Backing::PinnedHost;
+  return mapped != 0 ? Backing::Device : Backing::Nothing;
 }
 
 Context::Scope::Scope(CUctx_st *handle) {

@@ -4,6 +4,7 @@
 #define RESHARD_RUNTIME_CUDA_CONTEXT_H
 
 #include <cstddef>
+#include <cstdint>
 #include <cuda_runtime_api.h>
 #include <memory>
 #include <string_view>
@@ -19,6 +20,9 @@ void check(cudaError_t status, std::string_view action);
 /// and torch would report it as its own, so this has CUDA forget it.
 bool succeeded(cudaError_t status);
 
+/// What lies behind an address. Pageable host memory counts as nothing.
+enum class Backing : uint8_t { Nothing, Device, PinnedHost, Managed };
+
 /// A GPU's primary context, which is the one that torch uses.
 class Context {
 public:
@@ -26,8 +30,7 @@ public:
   explicit Context(int ordinal);
 
   int ordinal() const { return number; }
-  /// Whether memory backs `address`, on the GPU or pinned on the host.
-  bool backs(const std::byte *address) const;
+  Backing backingOf(const std::byte *address) const;
 
   /// Makes a context current for a while. Going back with cudaSetDevice would
   /// create a context on GPU 0 in a thread that had none.

@@ -20,7 +20,11 @@ cudaEvent_t handleOf(Event &event) {
 }
 
 bool hasHappened(cudaEvent_t event) {
+  // Otherwise a query would spoil a graph that another thread is capturing.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
   cudaError_t status = cudaEventQuery(event);
+  cudaThreadExchangeStreamCaptureMode(&mode);
   if (status != cudaErrorNotReady)
     check(status, "finish its queued work");
   return succeeded(status);
@@ -70,8 +74,13 @@ std::unique_ptr<Memory> CudaDevice::allocateHost(int64_t bytes) {
 // Engines unmap whole allocations, so a tensor's two ends speak for all of it.
 bool CudaDevice::isMapped(const std::byte *address, int64_t bytes) {
   int64_t inGranule = reinterpret_cast<uintptr_t>(address) % mappingGranule;
-  return gpu.backs(address) && (inGranule + bytes <= mappingGranule ||
-                                gpu.backs(address + bytes - 1));
+  return gpu.backingOf(address) != Backing::Nothing &&
+         (inGranule + bytes <= mappingGranule ||
+          gpu.backingOf(address + bytes - 1) != Backing::Nothing);
+}
+
+bool CudaDevice::isManaged(const std::byte *address) {
+  return gpu.backingOf(address) == Backing::Managed;
 }
 
 std::unique_ptr<Program> CudaDevice::prepare(CopyTable table) {

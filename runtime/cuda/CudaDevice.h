@@ -24,6 +24,7 @@ public:
   std::unique_ptr<Memory> openShared(const std::string &handle) override;
   std::unique_ptr<Memory> allocateHost(int64_t bytes) override;
   bool isMapped(const std::byte *address, int64_t bytes) override;
+  bool isManaged(const std::byte *address) override;
 
   std::unique_ptr<Program> prepare(CopyTable table) override;
   void copy(Lane lane, std::byte *target, const std::byte *source,

@@ -1,33 +1,11 @@
 #include "runtime/cuda/NcclTransport.h"
 
 #include "runtime/cuda/Communicators.h"
+#include "runtime/cuda/Waves.h"
 
 namespace reshard::cuda {
 
 namespace {
-
-/// The most peers that a rank sends to, or receives from, in one NCCL group.
-constexpr int peersPerGroup = 128;
-
-/// Both ends of a message work out the same wave for it, and every rank issues
-/// one NCCL group per wave in ascending order, so groups cannot deadlock.
-///
-/// A wave has at most one message for each peer and direction. NCCL 2.28 can
-/// hang on more, because ranks then batch them in different ways.
-struct Wave {
-  /// How many messages of the step went the same way before.
-  int repeat = 0;
-  /// The distance from sender to receiver, in units of peersPerGroup.
-  int band = 0;
-
-  auto operator<=>(const Wave &) const = default;
-};
-
-struct Posting {
-  Wave wave;
-  bool sending = false;
-  const Message *message = nullptr;
-};
 
 class NcclTransport final : public Transport {
 public:
@@ -42,7 +20,6 @@ public:
   void abort() noexcept override { communicators.abort(); }
 
 private:
-  void addPostings(std::span<const Message> messages, bool sending);
   void issueWave(std::span<const Posting> wave, const WaitPolicy &policy);
   void issue(const GroupCall &call, const WaitPolicy &policy);
 
@@ -55,10 +32,8 @@ private:
   const Communicator *world = nullptr;
   /// Null for a group in which this rank has no peer.
   std::vector<const Communicator *> groups;
-
-  // Kept between steps, so that they stop allocating.
-  std::vector<Posting> postings;
-  std::vector<int> repeats;
+  std::optional<WaveSorter> sorter;
+  /// Those of the current wave, for a timeout to name.
   std::vector<Rank> peers;
 };
 
@@ -68,6 +43,7 @@ NcclTransport::NcclTransport(std::shared_ptr<CudaDevice> gpu,
       communicators(device->context()) {
   Context::Scope scope(device->context());
   world = &communicators.join(setup, "nccl/world", setup.members);
+  sorter.emplace(world->members, rank);
   for (const std::vector<Rank> &members : setup.groups) {
     bool hasPeer =
         members.size() > 1 && std::ranges::binary_search(members, rank);
@@ -108,30 +84,10 @@ void NcclTransport::warmUp(Ranks sendsTo, Ranks receivesFrom,
 
 void NcclTransport::enqueue(const WireStep &step, const WaitPolicy &policy) {
   Context::Scope scope(device->context());
-  postings.clear();
-  addPostings(step.sends, true);
-  addPostings(step.receives, false);
-  std::ranges::sort(postings, {}, &Posting::wave);
-  for (auto first = postings.begin(); first != postings.end();) {
-    auto end = std::ranges::upper_bound(first, postings.end(), first->wave, {},
-                                        &Posting::wave);
-    issueWave({first, end}, policy);
-    first = end;
-  }
+  for (std::span<const Posting> wave : sorter->sort(step))
+    issueWave(wave, policy);
   for (const GroupCall &call : step.collectives)
     issue(call, policy);
-}
-
-void NcclTransport::addPostings(std::span<const Message> messages,
-                                bool sending) {
-  int size = world->members.size(), self = world->indexOf(rank);
-  repeats.assign(size, 0);
-  for (const Message &message : messages) {
-    int peer = world->indexOf(message.peer);
-    int distance = ((sending ? peer - self : self - peer) + size) % size;
-    postings.push_back(
-        {{repeats[peer]++, distance / peersPerGroup}, sending, &message});
-  }
 }
 
 void NcclTransport::issueWave(std::span<const Posting> wave,
@@ -148,7 +104,7 @@ void NcclTransport::issueWave(std::span<const Posting> wave,
   ncclResult_t status = ncclSuccess;
   for (const Posting &posting : wave) {
     auto [peer, data, bytes] = *posting.message;
-    int index = world->indexOf(peer);
+    int index = posting.peerIndex;
     status =
         posting.sending
             ? ncclSend(data, bytes, ncclUint8, index, world->handle, stream)

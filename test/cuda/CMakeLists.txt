@@ -15,4 +15,20 @@ target_compile_options(ReshardCudaOnDouble PRIVATE -O1)
 set_source_files_properties(double/Launch.cpp PROPERTIES COMPILE_OPTIONS
   "-fno-strict-aliasing;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
 
-reshard_add_unit_test(CudaKernelTests SOURCES KernelTest.cpp LIBRARIES ReshardCudaOnDouble)
+add_library(CudaCommonTests OBJECT DeviceTest.cpp KernelTest.cpp)
+target_link_libraries(CudaCommonTests PUBLIC ReshardCore CudaKit::Headers GTest::gmock)
+target_compile_options(CudaCommonTests PRIVATE -O0)
+add_library(CudaCopyBenchMain OBJECT CopyBench.cpp)
+target_link_libraries(CudaCopyBenchMain PUBLIC ReshardCore CudaKit::Headers)
+target_compile_options(CudaCopyBenchMain PRIVATE -O0)
+
+reshard_add_unit_test(CudaTestsOnDouble
+  SOURCES OnDoubleTest.cpp LIBRARIES CudaCommonTests ReshardCudaOnDouble)
+add_executable(CudaCopyBenchOnDouble)
+target_link_libraries(CudaCopyBenchOnDouble PRIVATE CudaCopyBenchMain ReshardCudaOnDouble)
+
+# The same objects against NVIDIA's libraries. Every build links them; `tools/dev gpu` runs them.
+add_executable(CudaTests)
+target_link_libraries(CudaTests PRIVATE CudaCommonTests ReshardCuda GTest::gmock_main)
+add_executable(CudaCopyBench)
+target_link_libraries(CudaCopyBench PRIVATE CudaCopyBenchMain ReshardCuda)

@@ -34,7 +34,6 @@ struct Controls {
   int64_t pinnedBytes = 0;
   /// Handshakes that NCCL made on first use of a peer or a collective.
   int64_t connections = 0;
-  int64_t largestGroup = 0;
 };
 
 Controls &controls();

@@ -128,7 +128,7 @@ cudaError_t cudaMalloc(void **address, size_t bytes) {
   static off_t heapEnd = 0;
   *address = nullptr;
   if (bytes > deviceBytes)
-    return cudaErrorMemoryAllocation;
+    return Scheduler::lastError() = cudaErrorMemoryAllocation;
   if (bytes == 0)
     return cudaSuccess;
   *address = mapDevice(heap().descriptor, heapEnd, bytes, false);
@@ -164,6 +164,17 @@ cudaError_t cudaHostUnregister(void *address) {
   controls().pinnedBytes -= region->bytes;
   remove(*region);
   return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void **address, size_t bytes, unsigned flags) {
+  *address = std::malloc(bytes);
+  return cudaHostRegister(*address, bytes, flags);
+}
+
+cudaError_t cudaFreeHost(void *address) {
+  cudaError_t status = cudaHostUnregister(address);
+  std::free(address);
+  return status;
 }
 
 cudaError_t cudaHostGetDevicePointer(void **onDevice, void *address, unsigned) {

@@ -228,8 +228,6 @@ ncclResult_t endGroup() {
   std::vector<Request> requests = std::exchange(group, {});
   if (requests.empty())
     return ncclSuccess;
-  controls().largestGroup =
-      std::max<int64_t>(controls().largestGroup, requests.size());
   if (requests.size() > maxGroupCalls)
     return ncclInvalidUsage;
   Scheduler &scheduler = Scheduler::current();

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <cuda.h>
 #include <optional>
+#include <utility>
 #include <vector>
 
 using namespace reshard::fake;
@@ -50,6 +51,8 @@ CUresult getPointerAttributes(unsigned count, CUpointer_attribute *attributes,
   for (unsigned i = 0; i < count; ++i) {
     if (attributes[i] == CU_POINTER_ATTRIBUTE_MAPPED)
       *static_cast<bool *>(values[i]) = mapped;
+    else if (attributes[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED)
+      *static_cast<bool *>(values[i]) = false;
     else if (attributes[i] != CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
       return CUDA_ERROR_INVALID_VALUE;
     else if (region)
@@ -77,9 +80,15 @@ const char *cudaGetErrorString(cudaError_t error) {
                                             : "refused by the test double";
 }
 
-cudaError_t cudaGetLastError() { return cudaSuccess; }
+cudaError_t cudaGetLastError() {
+  return std::exchange(Scheduler::lastError(), cudaSuccess);
+}
 
-cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
+cudaError_t cudaPeekAtLastError() { return Scheduler::lastError(); }
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *) {
+  return cudaSuccess;
+}
 
 cudaError_t cudaGetDeviceCount(int *count) {
   *count = deviceCount;
@@ -192,7 +201,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
     ;
   if (scheduler.error != cudaSuccess)
     return scheduler.error;
-  return happened() ? cudaSuccess : cudaErrorNotReady;
+  return happened() ? cudaSuccess : Scheduler::lastError() = cudaErrorNotReady;
 }
 
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t first,

@@ -27,6 +27,11 @@ int &Scheduler::currentDevice() {
   return device;
 }
 
+cudaError_t &Scheduler::lastError() {
+  thread_local cudaError_t error = cudaSuccess;
+  return error;
+}
+
 Scheduler &Scheduler::current() {
   static Scheduler *schedulers[deviceCount];
   Scheduler *&scheduler = schedulers[currentDevice()];

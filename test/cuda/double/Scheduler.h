@@ -27,6 +27,8 @@ public:
   /// The scheduler of the calling thread's current device.
   static Scheduler &current();
   static int &currentDevice();
+  /// What cudaGetLastError would tell the calling thread.
+  static cudaError_t &lastError();
   /// Held by every entry point of the double.
   static std::unique_lock<std::mutex> lock();
 
