@@ -1,6 +1,7 @@
 add_subdirectory(plan)
 if(RESHARD_RUNTIME)
   add_subdirectory(core)
+  add_subdirectory(cpu)
   add_subdirectory(memory)
 endif()
 

@@ -69,8 +69,8 @@ struct RoundSpan {
 
 struct RunStats {
   double seconds = 0;
-  /// Payload that this process's sides gave to and took from other ranks.
-  /// Summed over processes, either is the plan's bytes_moved.
+  /// Payload that this process's sides gave to and took from other ranks. What
+  /// a rank only relays does not count.
   int64_t bytesSent = 0;
   int64_t bytesReceived = 0;
   /// Seconds in `prepare`, `wait` (for peers to arrive), `transfer`, `finish`
@@ -99,6 +99,9 @@ public:
 
   /// Whether this process binds `side`, and the plan and `replicas` use it.
   bool holds(Side side) const;
+  /// The storages that hold a tensor of the plan on that side: those that
+  /// RunOptions::allocate or offload is called with.
+  std::vector<int64_t> storages(Side side) const;
   /// Whether another process has this rank's other side.
   bool hasPartner() const;
   /// Tells the partner that this process has reached `milestone`, a number

@@ -38,8 +38,17 @@ public:
   /// `what` completes "timed out after 5 s waiting for".
   void check(std::string_view what, Ranks peers = {});
 
-  /// Checks, then sleeps for a small share of the time waited so far.
-  void pause(std::string_view what, Ranks peers = {});
+  /// Runs the interrupt callback, and says whether time is up.
+  bool expired();
+
+  /// Sleeps for a small share of the time waited so far.
+  void rest() const;
+
+  /// Checks, then rests.
+  void pause(std::string_view what, Ranks peers = {}) {
+    check(what, peers);
+    rest();
+  }
 
 private:
   const WaitPolicy &policy;
@@ -53,6 +62,17 @@ void pollUntil(const WaitPolicy &policy, std::string_view what, Predicate done,
                Ranks peers = {}) {
   for (Deadline deadline(policy); !done();)
     deadline.pause(what, peers);
+}
+
+/// Polls like pollUntil, but returns false when time is up.
+template <typename Predicate>
+bool pollWithin(Deadline &deadline, Predicate done) {
+  while (!done()) {
+    if (deadline.expired())
+      return false;
+    deadline.rest();
+  }
+  return true;
 }
 
 } // namespace reshard

@@ -1,0 +1,10 @@
+add_library(ReshardCpu STATIC
+  CpuBackend.cpp
+  CpuDevice.cpp
+  HostLink.cpp
+  Pull.cpp
+  Rows.cpp
+  RowsAvx2.cpp
+  Threads.cpp
+  Tile.cpp)
+target_link_libraries(ReshardCpu PUBLIC ReshardCore)

@@ -1,0 +1,27 @@
+// Reads another process's tensors with process_vm_readv.
+//
+// Ranks only ever read each other. A write would be cheaper for some shapes,
+// but a peer that froze and woke late could then write into freed memory.
+
+#ifndef RESHARD_RUNTIME_CPU_PULL_H
+#define RESHARD_RUNTIME_CPU_PULL_H
+
+#include "runtime/core/Device.h"
+#include "runtime/cpu/Tile.h"
+
+namespace reshard {
+
+/// As convertPlane, with `source` in another process.
+void pullPlane(const RemoteBase &owner, const Plane &target,
+               const Plane &source, int64_t rows, int64_t cols, bool streaming);
+
+/// Device::canPull.
+bool probePull(int32_t pid, const std::byte *address, uint64_t expected);
+
+/// Device::allowPulls. Where Yama lets only ancestors read a process, this
+/// lifts that rule. The kernel's own check, for the same user, still holds.
+std::shared_ptr<void> permitPulls();
+
+} // namespace reshard
+
+#endif // RESHARD_RUNTIME_CPU_PULL_H
