@@ -15,5 +15,7 @@ if(RESHARD_RUNTIME)
 endif()
 
 if(RESHARD_RUNTIME AND RESHARD_TORCH)
+  add_subdirectory(torch)
   add_subdirectory(python)
+  include(Install.cmake)
 endif()

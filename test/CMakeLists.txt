@@ -17,3 +17,9 @@ if(RESHARD_RUNTIME)
   add_subdirectory(cuda)
 endif()
 add_subdirectory(import)
+
+if(TARGET ReshardTorch)
+  # Only so that clang-tidy knows its flags: test_install.py builds it against an installed copy.
+  add_executable(LibTorchExample EXCLUDE_FROM_ALL ../docs/examples/libtorch/Sync.cpp)
+  target_link_libraries(LibTorchExample PRIVATE ReshardTorch)
+endif()

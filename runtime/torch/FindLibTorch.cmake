@@ -3,7 +3,9 @@
 #
 # Defines LibTorch::LibTorch, LibTorch_VERSION and LibTorch_LIBRARY_DIR.
 
-if(NOT LibTorch_ROOT)
+if(NOT LibTorch_ROOT AND TORCH_INSTALL_PREFIX) # After find_package(Torch).
+  set(LibTorch_ROOT ${TORCH_INSTALL_PREFIX})
+elseif(NOT LibTorch_ROOT)
   find_package(Python REQUIRED COMPONENTS Interpreter)
   execute_process(
     COMMAND ${Python_EXECUTABLE} -c
@@ -22,7 +24,7 @@ endif()
 include(FindPackageHandleStandardArgs)
 find_package_handle_standard_args(LibTorch
   REQUIRED_VARS LibTorch_LIBRARY_DIR
-  VERSION_VAR LibTorch_VERSION
+  VERSION_VAR LibTorch_VERSION HANDLE_VERSION_RANGE
   REASON_FAILURE_MESSAGE
   "set Python_EXECUTABLE to a Python that has torch, or LibTorch_ROOT to a LibTorch folder")
 
