@@ -1,0 +1,94 @@
+"""`reshard run`, `reshard bench` and the demo, as a user starts them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import reshard
+import torch
+from oracle import FINAL_NORM, make_checkpoint, tiny_config
+from reshard._run import main
+from safetensors.torch import save_file
+from switching import refusal
+
+ROOT = Path(__file__).parents[2]
+CONFIG = tiny_config(num_attention_heads=6, num_key_value_heads=3, hidden_size=24)
+
+
+@pytest.fixture
+def model(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    save_file(make_checkpoint(CONFIG, 0), tmp_path / "model.safetensors")
+    plan = reshard.compile(CONFIG, train="megatron:pp=2,dtype=float32", rollout="vllm:tp=3")
+    plan.save(tmp_path / "model.rplan")
+    return tmp_path
+
+
+def command(*arguments, **environment):
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def reshard_command(*arguments):
+    return command(Path(sys.executable).with_name("reshard"), *arguments)
+
+
+def test_run(model):
+    trace = model / "trace.json"
+    output = reshard_command("run", model / "model.rplan", "--checkpoint", model, "--trace", trace)
+    assert "All 45 rollout tensors equal the checkpoint" in output
+    events = json.loads(trace.read_text())["traceEvents"]
+    assert {event["pid"] for event in events} == {"rank 0", "rank 1", "rank 2"}
+
+
+def test_run_under_torchrun(model):
+    reshard.compile(CONFIG, train="fsdp2:dp=2", rollout="vllm").save(model / "two.rplan")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    run = [Path(sys.executable).with_name("reshard"), "run", model / "two.rplan"]
+    output = command(*torchrun, "--nproc-per-node=2", *run, "--checkpoint", model)
+    assert "All 15 rollout tensors equal the checkpoint" in output
+
+
+@pytest.mark.parametrize(
+    ("norm", "message"),
+    [
+        (None, f"{FINAL_NORM} is missing"),
+        (torch.ones(5), f"{FINAL_NORM} is [5], expected [24]"),
+        ("truncated", "cannot read"),
+    ],
+)
+def test_run_refuses_the_wrong_checkpoint(model, norm, message):
+    path, tensors = model / "model.safetensors", make_checkpoint(CONFIG, 0) | {FINAL_NORM: norm}
+    save_file({name: t for name, t in tensors.items() if isinstance(t, torch.Tensor)}, path)
+    if isinstance(norm, str):
+        path.write_bytes(path.read_bytes()[:-1])
+    assert message in str(refusal(main, [str(model / "model.rplan"), "--checkpoint", str(model)]))
+
+
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        "--train fsdp2:dp=2,replicas=2,dtype=float32 --rollout vllm:tp=3",
+        "--train megatron:tp=3,pp=2 --rollout vllm:pp=2 --placement separate",
+    ],
+)
+def test_bench(model, layouts):
+    report = json.loads(reshard_command("bench", model, *layouts.split(), "--repeats=1", "--json"))
+    assert report["methods"].keys() == {"reshard", "p2p", "gather", "floor"}
+    assert all(method["seconds"] > 0 for method in report["methods"].values())
+    assert 0 < report["bytes_moved"] <= report["rollout_bytes"]
+
+
+def test_demo_without_a_hub(tmp_path):
+    output = command(ROOT / "docs/examples/demo.py", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
+    assert "seeded random weights" in output
+    assert "546 of 546 rollout tensors equal" in output
