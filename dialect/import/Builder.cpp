@@ -1,14 +1,14 @@
 #include "dialect/import/Builder.h"
 
-#include "dialect/import/Model.h"
 #include "runtime/plan/Error.h"
+#include "runtime/plan/Validate.h"
 
 namespace reshard::importer {
 namespace {
 
 /// A piece or buffer costs as much as this many of its ranks.
 constexpr int64_t entryCost = 64;
-/// Twenty times what a trillion parameters on a thousand ranks take.
+/// A few seconds' worth; far more than any real job takes.
 constexpr int64_t maxWork = int64_t{1} << 27;
 
 bool numbersExperts(const Local &local) {
@@ -46,15 +46,15 @@ std::pair<Id, bool> Builder::Table<Key>::add(Key key, Ranks ranks) {
 }
 
 Id Builder::addTensor(Tensor tensor) {
-  checkSize(tensor);
+  validate(tensor);
   layouts.tensors.push_back(std::move(tensor));
   return static_cast<Id>(layouts.tensors.size() - 1);
 }
 
 void Builder::place(const Stage &stage, Id family, const Local &local) {
-  countWork({});
+  countWork(1);
   for (Range layers : layouts.tensors[family].layers) {
-    ++work;
+    countWork(1);
     if (stage.layers)
       layers = intersect(layers, *stage.layers);
     if (!layers.empty())
@@ -94,15 +94,15 @@ void Builder::placeLayers(const Stage &stage, Range layers,
   addState(local.state, layers.size() * shard.elements(), stage.ranks);
 }
 
-void Builder::countWork(Ranks holders) {
-  work += entryCost + std::ssize(holders);
+void Builder::countWork(int64_t steps) {
+  work += steps;
   if (work > maxWork)
     refuse("the layout is too fine: expected at most ", maxWork / entryCost,
            " distinct pieces; use fewer ranks or pipeline chunks");
 }
 
 Id Builder::addBuffer(Buffer buffer, Ranks holders) {
-  countWork(holders);
+  countWork(entryCost + std::ssize(holders));
   std::vector<std::string> names = buffer.aliases;
   names.push_back(buffer.name);
   std::vector<int64_t> numbers = buffer.shape;
@@ -113,10 +113,7 @@ Id Builder::addBuffer(Buffer buffer, Ranks holders) {
   auto [id, isNew] =
       buffers.add({std::move(names), std::move(numbers)}, holders);
   if (isNew) {
-    checkSize({buffer.name,
-               buffer.shape,
-               {{0, buffer.layers.size()}},
-               buffer.experts.size()});
+    validate(buffer);
     buffer.side = side;
     layouts.buffers.push_back(std::move(buffer));
   }
@@ -124,7 +121,7 @@ Id Builder::addBuffer(Buffer buffer, Ranks holders) {
 }
 
 void Builder::addPiece(const Piece &piece, Ranks holders) {
-  countWork(holders);
+  countWork(entryCost + std::ssize(holders));
   std::array<int64_t, 3> corner{piece.firstLayer, piece.firstExpert,
                                 piece.offset};
   if (pieces
@@ -135,7 +132,7 @@ void Builder::addPiece(const Piece &piece, Ranks holders) {
 }
 
 void Builder::addPadding(Id buffer, Range elements, Ranks holders) {
-  countWork(holders);
+  countWork(entryCost + std::ssize(holders));
   if (!isTrain() && paddings.add({buffer, elements}, holders).second)
     layouts.paddings.push_back({buffer, noId, elements});
 }
@@ -150,6 +147,9 @@ void Builder::addState(StateRule rule, int64_t elements, Ranks holders) {
     states[rank][0] += rule.grads * elements;
     states[rank][1] += rule.master * share;
     states[rank][2] += rule.optimizer * share;
+    if (std::ranges::max(states[rank]) > maxFamilyElements)
+      refuse("rank ", rank, " has more than ", maxFamilyElements,
+             " bytes of training state; use more ranks");
   }
 }
 

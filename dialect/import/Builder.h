@@ -42,7 +42,9 @@ struct Local {
 
 class Builder {
 public:
-  Builder(Layouts &layouts, Side side) : layouts(layouts), side(side) {}
+  /// `work` counts effort, which is limited for all builders that share it.
+  Builder(Layouts &layouts, Side side, int64_t &work)
+      : layouts(layouts), side(side), work(work) {}
 
   bool isTrain() const { return side == Side::Train; }
   std::span<const Tensor> tensors() const { return layouts.tensors; }
@@ -59,6 +61,9 @@ public:
   void addPadding(Id buffer, Range elements, Ranks holders);
   void addState(StateRule rule, int64_t elements, Ranks holders);
 
+  /// Accounts for `steps` of effort, and refuses a layout that takes too many.
+  void countWork(int64_t steps);
+
   /// Fills in the rank sets. Nothing may be added afterwards.
   void finish();
 
@@ -73,11 +78,12 @@ private:
   };
 
   void placeLayers(const Stage &stage, Range layers, const Local &local);
-  void countWork(Ranks holders);
+
   void finishStates();
 
   Layouts &layouts;
   Side side;
+  int64_t &work;
   size_t firstBuffer = layouts.buffers.size();
   size_t firstPiece = layouts.pieces.size();
   size_t firstPadding = layouts.paddings.size();
@@ -88,7 +94,6 @@ private:
   Table<std::pair<Id, Range>> paddings;
   /// Bytes of gradients, master weights and optimizer state, by rank.
   std::vector<std::array<int64_t, 3>> states;
-  int64_t work = 0;
 };
 
 /// The piece for one tile of `local`, less its buffer and layers.

@@ -7,10 +7,13 @@ add_library(ReshardImport STATIC
   Shard.cpp
   Spec.cpp
   frameworks/Engine.cpp
+  frameworks/File.cpp
   frameworks/Frameworks.cpp
   frameworks/Lora.cpp
   frameworks/Megatron.cpp
+  frameworks/MegatronMaster.cpp
   frameworks/MegatronModules.cpp
+  frameworks/Paddle.cpp
   frameworks/Sglang.cpp
   frameworks/Transformers.cpp
   frameworks/Vllm.cpp

@@ -4,6 +4,8 @@
 
 #include "llvm/Support/JSON.h"
 
+#include <cmath>
+
 namespace reshard::importer {
 namespace {
 
@@ -94,6 +96,14 @@ int64_t Config::integer(std::string_view key, int64_t least,
     if (std::optional<int64_t> number = integerIn(*found, least, most))
       return *number;
   reject(key, concat("an integer from ", least, " to ", most));
+}
+
+double Config::number(std::string_view key) const {
+  std::optional<double> number =
+      has(key) ? find(key)->getAsNumber() : std::nullopt;
+  if (!number || !std::isfinite(*number))
+    reject(key, "a finite number");
+  return *number;
 }
 
 bool Config::flag(std::string_view key, bool fallback) const {

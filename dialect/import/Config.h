@@ -40,6 +40,7 @@ public:
   int64_t countOr(std::string_view key, int64_t fallback) const {
     return has(key) ? integer(key, 0, maxDimension) : fallback;
   }
+  double number(std::string_view key) const;
   bool flag(std::string_view key, bool fallback) const;
   std::string text(std::string_view key) const;
   Config section(std::string_view key) const;

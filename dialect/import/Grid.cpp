@@ -90,7 +90,8 @@ std::vector<Holders> groupBy(const Mesh &mesh,
       cuts[axis].index = position / strides[axis] % cuts[axis].count;
       group = group * cuts[axis].count + cuts[axis].index;
     }
-    groups[group].cuts = cuts;
+    if (groups[group].ranks.empty())
+      groups[group].cuts = cuts;
     groups[group].ranks.push_back(mesh.ranks[position]);
   }
   return groups;

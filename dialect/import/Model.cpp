@@ -27,16 +27,26 @@ constexpr Family families[] = {
     {"qwen3_moe", "Qwen3MoeFor", describeQwen3Moe},
 };
 
-const Family &familyOf(const Config &config) {
+std::string architectureOf(const Config &config) {
   std::vector<std::string> classes = config.texts("architectures");
-  bool byType = config.has("model_type") || classes.empty();
-  std::string name = byType ? config.text("model_type") : classes.front();
+  return config.has("model_type") || classes.empty() ? config.text("model_type")
+                                                     : classes.front();
+}
+
+const Family *findFamily(const std::string &name) {
+  for (const Family &family : families)
+    if (name == family.type || name.starts_with(family.architecture))
+      return &family;
+  return nullptr;
+}
+
+const Family &familyOf(const Config &config) {
+  std::string name = architectureOf(config);
+  if (const Family *family = findFamily(name))
+    return *family;
   std::vector<std::string_view> known;
-  for (const Family &family : families) {
-    if (byType ? name == family.type : name.starts_with(family.architecture))
-      return family;
+  for (const Family &family : families)
     known.push_back(family.type);
-  }
   refuse("config: there is no preset for the architecture ", quote(name),
          "; expected ", listOf(known),
          ". For any other, read the layouts from the live models with "
@@ -83,16 +93,6 @@ std::optional<Axis> Param::parallelAxis() const {
   }
 }
 
-void checkSize(const Tensor &tensor) {
-  int64_t elements = tensor.layers.back().hi * tensor.experts;
-  for (int64_t size : tensor.shape)
-    if (__builtin_mul_overflow(elements, size, &elements) ||
-        elements > maxFamilyElements)
-      refuse(quote(tensor.name), " has sizes ", listOf(tensor.shape, "and"),
-             "; expected at most ", maxFamilyElements,
-             " elements over all its layers and experts");
-}
-
 void Model::add(Param param, std::vector<int64_t> shape,
                 const std::vector<Range> &in) {
   if (in.empty())
@@ -102,7 +102,7 @@ void Model::add(Param param, std::vector<int64_t> shape,
     std::ranges::reverse(shape);
   tensors.push_back({param.name(), std::move(shape), in,
                      param.block == Block::Experts ? experts : 1});
-  checkSize(tensors.back());
+  validate(tensors.back());
   params.push_back(std::move(param));
 }
 
@@ -118,6 +118,19 @@ bool Model::isTied() const {
   return head && head->tensor == find(Block::Input, Part::Embedding)->tensor;
 }
 
+std::string Model::liveName(const std::string &name) const {
+  for (const auto &[from, to] : renames)
+    if (name.find(from) != std::string::npos)
+      return replaced(name, from, to);
+  return name;
+}
+
+std::string Model::stackedName(const Param &param) const {
+  std::string name = liveName(param.module);
+  name.resize(name.find(expertPlaceholder));
+  return name + (param.part == Part::Down ? "down_proj" : "gate_up_proj");
+}
+
 Projections Model::projections(const Param &param) const {
   Shard first = view(param);
   if (param.part == Part::Qkv)
@@ -125,6 +138,10 @@ Projections Model::projections(const Param &param) const {
             first.chunk(Rows, 3, 2)};
   return {first, view(*sibling(param, Part::K)),
           view(*sibling(param, Part::V))};
+}
+
+bool hasPreset(std::string_view text) {
+  return findFamily(architectureOf(Config::parse(text, "config"))) != nullptr;
 }
 
 Model readModel(std::string_view text) {

@@ -117,6 +117,10 @@ struct Model {
     return find(param.block, part, param.leaf);
   }
   bool isTied() const;
+  /// A checkpoint name as transformers 5 has it in memory.
+  std::string liveName(const std::string &name) const;
+  /// The tensor in which transformers 5 stacks the experts' Up or Down.
+  std::string stackedName(const Param &param) const;
 
   /// As the checkpoint has it.
   Shard stored(const Param &param) const {
@@ -133,8 +137,8 @@ struct Model {
 /// Reads the text of a config.json.
 Model readModel(std::string_view text);
 
-/// Refuses a family that has more elements than a plan can address.
-void checkSize(const Tensor &tensor);
+/// Whether `readModel` knows the config's architecture.
+bool hasPreset(std::string_view text);
 
 } // namespace reshard::importer
 

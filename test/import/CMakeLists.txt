@@ -1,5 +1,5 @@
 add_library(ImportTestSupport STATIC Inspect.cpp)
 target_link_libraries(ImportTestSupport PUBLIC ReshardImport)
 reshard_add_unit_test(ImportTests
-  SOURCES ModelTest.cpp
+  SOURCES FileTest.cpp LayoutTest.cpp ModelTest.cpp
   LIBRARIES ImportTestSupport)

@@ -1,8 +1,8 @@
 #include "test/import/Inspect.h"
 
 #include "runtime/plan/Error.h"
+#include "runtime/plan/Files.h"
 
-#include <fstream>
 #include <functional>
 
 namespace reshard::test {
@@ -131,7 +131,7 @@ bool holdsAll(const Layouts &layouts, Side side, Id id) {
 } // namespace
 
 std::string realConfig(std::string_view name) {
-  return concat(std::ifstream(concat("test/models/", name, ".json")).rdbuf());
+  return readFile(concat("test/models/", name, ".json"));
 }
 
 std::string tinyConfig(std::string_view type, std::string_view changes) {

@@ -77,7 +77,7 @@ bool Engine::holds(const Worker &worker, const Param &param) const {
   case Part::FinalNorm:
     return worker.hasFinalNorm;
   case Part::Head:
-    return worker.hasHead && !(model.isTied() && worker.hasEmbedding);
+    return worker.hasHead && !(model.isTied() && worker.sharesHead);
   case Part::ValueHead:
     return worker.hasHead;
   default:
@@ -136,7 +136,8 @@ Local Engine::vocabulary(const Worker &worker, const Param &param) const {
   Local local =
       named(param, param.module,
             model.view(param).pad(rows).chunk(Rows, cut.count, cut.index));
-  if (param.part == Part::Embedding && model.isTied() && worker.hasHead)
+  if (param.part == Part::Embedding && model.isTied() && worker.hasHead &&
+      worker.sharesHead)
     local.aliases = {names.decoderPrefix + "lm_head.weight"};
   return local;
 }

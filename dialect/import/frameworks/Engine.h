@@ -27,6 +27,8 @@ struct Worker {
   bool hasPositions = false;
   bool hasFinalNorm = false;
   bool hasHead = false;
+  /// A tied head is the worker's own embedding, and not a copy.
+  bool sharesHead = true;
 };
 
 class Engine {

@@ -26,8 +26,15 @@ struct Job {
 Mesh placeFsdp2(const Job &job);
 Mesh placeHf(const Job &job);
 Mesh placeMegatron(const Job &job);
+Mesh placePaddle(const Job &job);
 Mesh placeSglang(const Job &job);
 Mesh placeVllm(const Job &job);
+
+/// The same for the text of a layout that Python saved. `model` may be empty.
+/// With `mayAddTensors`, a tensor that the model lacks is added, and not
+/// refused. With `firstRank`, the ranks are moved so that they start there.
+Mesh placeFile(std::string_view text, const Model &model, Builder &builder,
+               bool mayAddTensors, std::optional<Rank> firstRank);
 
 /// A gradient and two moments, in the weight's own dtype.
 StateRule adamState(DType dtype);

@@ -87,15 +87,42 @@ Mesh expertMesh(const Spec &spec, const Mesh &dense) {
   return mesh;
 }
 
-/// Gradients accumulate in fp32, and the distributed optimizer divides the rest
-/// among the ranks that hold the same weights.
-void placeParams(const Job &job, std::vector<MegatronParam> params,
-                 Ranks ranks) {
-  int64_t shards = std::ssize(ranks) / job.spec.size("replicas");
+bool readsMasterShards(const Job &job) {
+  const Spec &spec = job.spec;
+  if (spec.choice("source", {"weights", "master"}) == "weights") {
+    if (spec.has("bucket"))
+      refuse("bucket has no effect without source=master; leave it out");
+    return false;
+  }
+  if (!job.builder.isTrain())
+    refuse("source=master is a key of the train side; leave it out here");
+  if (job.model.type == "qwen2_5_vl")
+    refuse("source=master does not cover vision towers; use source=weights");
+  if (job.model.experts != 0 && spec.size("ep") == 1 &&
+      spec.size("etp", spec.size("tp")) != spec.size("tp"))
+    refuse("with ep=1, source=master needs etp equal to tp, as Megatron's "
+           "versions shard other cases differently");
+  return true;
+}
+
+/// `ranks` hold the same `params`, of one chunk.
+void placeParams(const Job &job, std::vector<MegatronParam> params, Ranks ranks,
+                 const MegatronChunk &chunk, bool master) {
+  if (master) {
+    // Only the first chunk of the first stage is ever bucketed.
+    bool bucketed = job.spec.has("bucket") && chunk.first;
+    placeMasterShards(job, params, ranks,
+                      bucketed ? std::optional(job.spec.size("bucket"))
+                               : std::nullopt);
+    return;
+  }
+  // Gradients accumulate in fp32, and the distributed optimizer divides the
+  // rest.
+  StateRule rule{4, job.dtype == DType::F32 ? 0 : 4, 8, std::ssize(ranks)};
   for (auto &[param, stage, local] : params) {
     stage.ranks = ranks;
-    if (local.state.grads != 0)
-      local.state = {4, job.dtype == DType::F32 ? 0 : 4, 8, shards};
+    if (param->part != Part::RouterBias)
+      local.state = rule;
     job.builder.place(stage, param->tensor, local);
   }
 }
@@ -106,18 +133,30 @@ Mesh placeMegatron(const Job &job) {
   Mesh mesh = arrange(job.spec, {"tp", "cp", "dp", "pp"}, job.firstRank, "ep");
   mesh.flatStorage = true;
   checkHasExperts(job, "ep");
+  bool master = readsMasterShards(job);
   MegatronModules modules(job);
   std::vector<std::vector<MegatronChunk>> stages = pipeline(job);
   std::vector<Holders> expertHolders;
   if (job.model.experts != 0)
-    expertHolders = groupBy(expertMesh(job.spec, mesh), {"etp", "ep", "pp"});
+    expertHolders =
+        groupBy(expertMesh(job.spec, mesh), {"etp", "ep", "pp", "replicas"});
+  // Without expert parallelism, experts share the other weights' flat buffer.
+  bool oneBuffer = master && job.spec.size("ep") == 1;
+  if (oneBuffer)
+    expertHolders.clear();
 
-  for (const auto &[cuts, ranks] : groupBy(mesh, {"tp", "pp"}))
-    for (const MegatronChunk &chunk : stages[cuts[1].index])
-      placeParams(job, modules.dense(chunk, cuts[0]), ranks);
+  for (const auto &[cuts, ranks] : groupBy(mesh, {"tp", "pp", "replicas"}))
+    for (const MegatronChunk &chunk : stages[cuts[1].index]) {
+      std::vector<MegatronParam> params = modules.dense(chunk, cuts[0]);
+      if (oneBuffer)
+        std::ranges::move(modules.experts(chunk, cuts[0], {}),
+                          std::back_inserter(params));
+      placeParams(job, std::move(params), ranks, chunk, master);
+    }
   for (const auto &[cuts, ranks] : expertHolders)
     for (const MegatronChunk &chunk : stages[cuts[2].index])
-      placeParams(job, modules.experts(chunk, cuts[0], cuts[1]), ranks);
+      placeParams(job, modules.experts(chunk, cuts[0], cuts[1]), ranks, chunk,
+                  master);
   return mesh;
 }
 

@@ -42,6 +42,12 @@ private:
   bool groupedExperts;
 };
 
+/// Gives each of `ranks` its flat part of the fp32 master copy of `params`, as
+/// the distributed optimizer divides them: all in one buffer, or in buckets of
+/// `bucketSize` elements.
+void placeMasterShards(const Job &job, const std::vector<MegatronParam> &params,
+                       Ranks ranks, std::optional<int64_t> bucketSize);
+
 } // namespace reshard::importer
 
 #endif // RESHARD_DIALECT_IMPORT_FRAMEWORKS_MEGATRON_H

@@ -33,6 +33,22 @@ void checkDataParallelAttention(const Job &job) {
            model.type, "; write replicas=", dp, " for whole copies");
 }
 
+/// Several model classes build their head on stages that never use it.
+void assignEnds(const Model &model, Cut pp, Worker &worker) {
+  bool tiedLlama =
+      model.isTied() && (model.type == "llama" || model.type == "mistral");
+  if (pp.count > 1 && (tiedLlama || model.type == "gpt2"))
+    throw BadSize("pp", "pp=", pp.count, " is not possible for ", model.type,
+                  " with a tied head in SGLang");
+  bool everywhere = model.type == "llama" || model.type == "mistral" ||
+                    model.type == "qwen3_moe" || model.type == "mixtral";
+  worker.hasEmbedding = worker.hasPositions = pp.index == 0;
+  worker.hasFinalNorm = pp.index == pp.count - 1;
+  worker.hasHead = everywhere || worker.hasFinalNorm;
+  worker.sharesHead =
+      pp.count == 1 && model.type != "qwen3_moe" && model.type != "mixtral";
+}
+
 Worker workerOf(const Job &job, const Holders &holders) {
   const Model &model = job.model;
   Cut tp = holders.cuts[0], pp = holders.cuts[1];
@@ -46,8 +62,7 @@ Worker workerOf(const Job &job, const Holders &holders) {
   ep.mustDivide(model.experts, "experts");
   worker.experts = chunkOf(model.experts, ep.count, ep.index);
 
-  worker.hasEmbedding = worker.hasPositions = pp.index == 0;
-  worker.hasFinalNorm = worker.hasHead = pp.index == pp.count - 1;
+  assignEnds(model, pp, worker);
   return worker;
 }
 

@@ -31,11 +31,7 @@ private:
   std::string liveName(const std::string &module) const {
     // Version 4 moved a vision-language model's parts too, from 4.52 on.
     bool wrapped = job.spec.name() == "fsdp2" && model.experts == 0;
-    if (version5 || wrapped)
-      for (const auto &[from, to] : model.renames)
-        if (module.find(from) != std::string::npos)
-          return replaced(module, from, to);
-    return module;
+    return version5 || wrapped ? model.liveName(module) : module;
   }
 
   /// Tensor parallelism cuts first, by torch's chunks.
@@ -106,13 +102,10 @@ private:
   void placeFusedExperts(const Param &param) {
     if (param.part == Part::Gate)
       return;
-    std::string name = liveName(param.module);
-    name.resize(name.find(expertPlaceholder));
     Local local =
-        param.part == Part::Up
-            ? job.local(param, name + "gate_up_proj",
-                        gateAndUp(model, param, tp))
-            : job.local(param, name + "down_proj", evenPart(model, param, tp));
+        job.local(param, model.stackedName(param),
+                  param.part == Part::Up ? gateAndUp(model, param, tp)
+                                         : evenPart(model, param, tp));
     local.stacked = true;
     placeSharded(param.tensor, frozenIfLora(local, param));
   }

@@ -5,19 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 from reshard._compile import compile
 from reshard._errors import Error
+from reshard._layout import Layout
 from reshard._plan import Plan
 
 if TYPE_CHECKING:
     from reshard._executor import Executor as Executor
     from reshard._executor import Stats as Stats
+    from reshard._layout_of import layout_of as layout_of
+    from reshard._trace import trace_layout as trace_layout
 
 # Names that need torch, which is imported only when one of them is first used.
 _LAZY = {
     "Executor": "_executor",
     "Stats": "_executor",
+    "layout_of": "_layout_of",
+    "trace_layout": "_trace",
 }
 
-__all__ = ["Error", "Plan", "compile"]
+__all__ = ["Error", "Layout", "Plan", "compile"]
 
 
 def __getattr__(name: str) -> Any:

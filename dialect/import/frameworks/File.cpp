@@ -1,0 +1,222 @@
+// Layouts that `reshard.layout_of` and `reshard.trace_layout` have saved.
+// docs/layouts.md describes the format.
+
+#include "dialect/import/Config.h"
+#include "dialect/import/frameworks/Frameworks.h"
+#include "runtime/plan/Validate.h"
+
+namespace reshard::importer {
+namespace {
+
+constexpr int64_t formatVersion = 1;
+
+Config parseFile(std::string_view text) {
+  Config file = Config::parse(text, "the file");
+  if (!file.has("format") || file.text("format") != "reshard-layout")
+    file.reject("format", "'reshard-layout', as Layout.save writes it");
+  if (file.size("version") != formatVersion)
+    file.reject("version", concat(formatVersion,
+                                  "; save the layout again with this release"));
+  return file;
+}
+
+Range rangeOf(const Config &entry, std::string_view key, int64_t most) {
+  if (!entry.has(key))
+    return {};
+  std::vector<int64_t> ends = entry.integers(key, 0, most);
+  if (ends.size() != 2 || ends[0] >= ends[1])
+    entry.reject(key, "a start and a larger end");
+  return {ends[0], ends[1]};
+}
+
+/// A tensor of the file, in terms of those that the plan has.
+struct Source {
+  Id family;
+  Shard whole;
+};
+
+class FileReader {
+public:
+  FileReader(const Model &model, Builder &builder, bool mayAddTensors)
+      : model(model), builder(builder), mayAddTensors(mayAddTensors) {
+    for (Id id = 0; id < std::ssize(builder.tensors()); ++id)
+      known.emplace(builder.tensors()[id].name, sourceOf(id));
+    // Live models have transformers' names, which are not all the checkpoint's.
+    for (const Param &param : model.params) {
+      // A trainer's head that is not the embedding must not pass for a copy.
+      if (param.part == Part::Head && model.isTied() && builder.isTrain())
+        continue;
+      known.emplace(model.liveName(param.name()), sourceOf(param.tensor));
+      if (param.block == Block::Experts && param.part != Part::Gate)
+        known.emplace(model.stackedName(param),
+                      Source{param.tensor, param.part == Part::Up
+                                               ? gateAndUp(model, param, {})
+                                               : model.stored(param)});
+    }
+  }
+
+  Mesh read(const Config &file, std::optional<Rank> firstRank) {
+    Mesh mesh = readMesh(file, firstRank);
+    for (const Config &entry : file.sections("tensors"))
+      sources.push_back(readTensor(entry));
+    for (const Config &entry : file.sections("buffers"))
+      readBuffer(entry);
+    return mesh;
+  }
+
+private:
+  Source sourceOf(Id id) const { return {id, {id, builder.tensors()[id]}}; }
+
+  Mesh readMesh(const Config &file, std::optional<Rank> firstRank) {
+    Mesh mesh{.label = file.text("label")};
+    std::vector<int64_t> ranks = file.integers("ranks", 0, maxRanks - 1);
+    if (ranks.empty())
+      file.reject("ranks", "at least one rank");
+    int64_t shift = firstRank ? *firstRank - std::ranges::min(ranks) : 0;
+    for (int64_t rank : ranks) {
+      mesh.ranks.push_back(static_cast<Rank>(rank + shift));
+      if (!moved.emplace(rank, mesh.ranks.back()).second ||
+          rank + shift >= maxRanks)
+        file.reject("ranks", concat("distinct ranks below ", maxRanks - shift));
+    }
+    int64_t count = 1;
+    for (const Config &axis : file.sections("axes")) {
+      mesh.axes.push_back({axis.text("name"),
+                           static_cast<int32_t>(axis.size("size", maxRanks))});
+      count = std::min(count * mesh.axes.back().size, maxRanks + 1);
+    }
+    if (count != std::ssize(ranks))
+      file.reject("axes", concat("sizes that multiply to ", ranks.size()));
+    return mesh;
+  }
+
+  void readAdapter(const Config &entry, Tensor &tensor) const {
+    std::string role = entry.text("role");
+    if (!builder.isTrain() || (role != "lora_a" && role != "lora_b"))
+      entry.reject("role", "lora_a or lora_b, and only on the train side");
+    tensor.role = role == "lora_a" ? TensorRole::LoraA : TensorRole::LoraB;
+    tensor.base =
+        sources[entry.integer("base", 0, std::ssize(sources) - 1)].family;
+    if (tensor.role == TensorRole::LoraB)
+      tensor.loraScale = entry.number("scale");
+  }
+
+  Source readTensor(const Config &entry) {
+    Tensor tensor{entry.text("name"),
+                  entry.integers("shape", 1, maxDimension),
+                  {},
+                  entry.sizeOr("experts", 1, maxExperts)};
+    if (tensor.shape.empty())
+      tensor.shape = {1};
+    for (int64_t layer : entry.integers("layers", 0, maxLayers - 1)) {
+      if (tensor.layers.empty() || tensor.layers.back().hi < layer)
+        tensor.layers.push_back({layer, layer});
+      if (tensor.layers.back().hi++ != layer)
+        entry.reject("layers", "ascending numbers");
+    }
+    if (tensor.layers.empty())
+      tensor.layers.emplace_back();
+    validate(tensor);
+    if (entry.has("role"))
+      readAdapter(entry, tensor);
+
+    auto [first, last] = known.equal_range(tensor.name);
+    for (auto found = first; found != last; ++found)
+      if (found->second.whole.shape() == tensor.shape)
+        return found->second;
+    if (first != last)
+      refuse(quote(tensor.name), " has sizes ", listOf(tensor.shape, "and"),
+             " here, but ", listOf(first->second.whole.shape(), "and"),
+             " in the model; read both layouts from the same model");
+    if (!mayAddTensors && tensor.role == TensorRole::Weight)
+      refuse(quote(tensor.name), " is not a tensor of ",
+             model.type.empty() ? "the train layout" : "the config's model",
+             "; pass the matching config, or leave the tensor out");
+    return sourceOf(builder.addTensor(std::move(tensor)));
+  }
+
+  std::vector<Rank> holdersOf(const Config &entry) const {
+    std::vector<Rank> holders;
+    for (int64_t rank : entry.integers("ranks", 0, maxRanks - 1))
+      holders.push_back(moved.contains(rank) ? moved.at(rank) : -1);
+    if (holders.empty() || std::ranges::min(holders) < 0)
+      entry.reject("ranks", "some of the layout's ranks");
+    return holders;
+  }
+
+  void readBuffer(const Config &entry) {
+    std::optional<DType> dtype = parseDType(entry.text("dtype"));
+    if (!dtype)
+      entry.reject("dtype", "a type that reshard moves, such as bfloat16");
+    Buffer buffer{.name = entry.text("name"),
+                  .dtype = *dtype,
+                  .shape = entry.integers("shape", 0, maxFamilyElements),
+                  .layers = rangeOf(entry, "layers", maxLayers),
+                  .experts = rangeOf(entry, "experts", maxExperts),
+                  .chunk = static_cast<int32_t>(entry.countOr("chunk", 0)),
+                  .slack = entry.countOr("slack", 0),
+                  .aliases = entry.texts("aliases")};
+    std::vector<Rank> holders = holdersOf(entry);
+    Id id = builder.addBuffer(buffer, holders);
+    if (entry.flag("trained", false))
+      builder.addState(adamState(*dtype), buffer.members() * buffer.elements(),
+                       holders);
+    for (const Config &piece : entry.sections("pieces"))
+      readPiece(piece, buffer, id, holders);
+    for (const Config &zeros : entry.sections("zeros"))
+      builder.addPadding(id, rangeOf(zeros, "elements", buffer.elements()),
+                         holders);
+  }
+
+  /// A piece spans all the members of its buffer.
+  void readPiece(const Config &entry, const Buffer &buffer, Id id,
+                 Ranks holders) {
+    const Source &source =
+        sources[entry.integer("tensor", 0, std::ssize(sources) - 1)];
+    int64_t layer = entry.countOr("layer", 0);
+    Range layers{layer, layer + buffer.layers.size()};
+    if (std::ranges::none_of(builder.tensors()[source.family].layers,
+                             [&](Range has) { return has.contains(layers); }))
+      entry.reject("layer", concat("the first of ", layers.size(),
+                                   " layers that the model has"));
+    Shard part = source.whole;
+    constexpr std::string_view keys[] = {"experts", "rows", "cols"};
+    for (Axis axis : allAxes)
+      part = part.slice(axis, rangeOf(entry, keys[axis], part.size(axis)));
+    std::vector<int64_t> strides = entry.integers("strides", 0, maxDimension);
+    if (strides.size() != allAxes.size())
+      entry.reject("strides", "one each for experts, rows and columns");
+
+    for (const Tile &tile : part.tiles()) {
+      Piece piece{.buffer = id,
+                  .tensor = tile.tensor,
+                  .box = {{layers, tile.source[Stack], tile.source[Rows],
+                           tile.source[Cols]}},
+                  .firstLayer = buffer.layers.lo,
+                  .firstExpert = buffer.experts.lo,
+                  .offset = entry.integer("offset", 0, maxFamilyElements),
+                  .strides = {0, strides[Stack], strides[Rows], strides[Cols]}};
+      for (Axis axis : allAxes)
+        piece.offset += tile.at[axis] * strides[axis];
+      builder.addPiece(piece, holders);
+    }
+  }
+
+  const Model &model;
+  Builder &builder;
+  bool mayAddTensors;
+  std::multimap<std::string, Source> known;
+  std::vector<Source> sources;
+  /// From the file's ranks to the plan's.
+  std::map<int64_t, Rank> moved;
+};
+
+} // namespace
+
+Mesh placeFile(std::string_view text, const Model &model, Builder &builder,
+               bool mayAddTensors, std::optional<Rank> firstRank) {
+  return FileReader(model, builder, mayAddTensors)
+      .read(parseFile(text), firstRank);
+}
+
+} // namespace reshard::importer
