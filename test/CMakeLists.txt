@@ -16,7 +16,9 @@ if(RESHARD_RUNTIME)
   add_subdirectory(memory)
   add_subdirectory(cuda)
 endif()
-add_subdirectory(import)
+if(RESHARD_COMPILER)
+  add_subdirectory(import)
+endif()
 
 if(TARGET ReshardTorch)
   # Only so that clang-tidy knows its flags: test_install.py builds it against an installed copy.

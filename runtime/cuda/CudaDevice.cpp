@@ -10,6 +10,10 @@ namespace reshard::cuda {
 
 namespace {
 
+/// A lane follows an event once a round, so it is at most 24 rounds behind.
+constexpr int followsPerMark = 8;
+constexpr int marksPerLane = 2;
+
 struct CudaEvent final : Event {
   explicit CudaEvent(EventHandle handle) : handle(std::move(handle)) {}
   EventHandle handle;
@@ -39,9 +43,13 @@ void order(cudaStream_t stream, cudaEvent_t after) {
 
 CudaDevice::CudaDevice(int ordinal)
     : gpu(ordinal), callerReached(cuda::createEvent(gpu)) {
-  // NCCL's blocks go first, since peers wait for them.
-  for (int lane = 0; lane < numLanes; ++lane)
-    streams.push_back(createStream(gpu, static_cast<Lane>(lane) == Lane::Wire));
+  for (int lane = 0; lane < numLanes; ++lane) {
+    // NCCL's blocks go first, since peers wait for them.
+    bool urgent = static_cast<Lane>(lane) == Lane::Wire;
+    queues.push_back({createStream(gpu, urgent)});
+    for (int mark = 0; mark < marksPerLane; ++mark)
+      queues.back().marks.push_back(cuda::createEvent(gpu));
+  }
 }
 
 std::string CudaDevice::identity() const {
@@ -103,15 +111,31 @@ void CudaDevice::record(Lane lane, Event &event) {
   check(cudaEventRecord(handleOf(event), stream(lane)), "record an event");
 }
 
-void CudaDevice::follow(Lane lane, Event &event, const WaitPolicy &) {
+void CudaDevice::follow(Lane lane, Event &event, const WaitPolicy &policy) {
   Context::Scope scope(gpu);
+  limitBacklog(queues[static_cast<int>(lane)], policy);
   order(stream(lane), handleOf(event));
 }
 
+/// A stream holds only so much. Once a silent peer has let it fill up, a launch
+/// blocks inside the driver, where no deadline reaches.
+void CudaDevice::limitBacklog(Queue &queue, const WaitPolicy &policy) {
+  if (++queue.follows % followsPerMark != 0)
+    return;
+  cudaEvent_t oldest =
+      queue.marks[queue.follows / followsPerMark % marksPerLane].get();
+  await(oldest, policy);
+  check(cudaEventRecord(oldest, queue.stream.get()), "record an event");
+}
+
 void CudaDevice::wait(Event &event, const WaitPolicy &policy) {
+  await(handleOf(event), policy);
+}
+
+void CudaDevice::await(cudaEvent_t event, const WaitPolicy &policy) {
   Context::Scope scope(gpu);
   pollUntil(policy, "the GPU's copies and transfers",
-            [&] { return hasHappened(handleOf(event)); });
+            [&] { return hasHappened(event); });
 }
 
 double CudaDevice::secondsBetween(Event &first, Event &second) {
@@ -126,8 +150,8 @@ void CudaDevice::followCaller(CallerStream caller) {
   Context::Scope scope(gpu);
   check(cudaEventRecord(callerReached.get(), static_cast<cudaStream_t>(caller)),
         "record an event on the caller's stream");
-  for (const StreamHandle &lane : streams)
-    order(lane.get(), callerReached.get());
+  for (const Queue &queue : queues)
+    order(queue.stream.get(), callerReached.get());
 }
 
 void CudaDevice::leadCaller(CallerStream caller, Event &event) {

@@ -14,7 +14,7 @@ public:
 
   const Context &context() const { return gpu; }
   cudaStream_t stream(Lane lane) const {
-    return streams[static_cast<int>(lane)].get();
+    return queues[static_cast<int>(lane)].stream.get();
   }
 
   std::string identity() const override;
@@ -43,8 +43,18 @@ public:
   void popRange() override;
 
 private:
+  /// A lane's stream, with marks along it that show how far behind it is.
+  struct Queue {
+    StreamHandle stream;
+    std::vector<EventHandle> marks;
+    int64_t follows = 0;
+  };
+
+  void await(cudaEvent_t event, const WaitPolicy &policy);
+  void limitBacklog(Queue &queue, const WaitPolicy &policy);
+
   Context gpu;
-  std::vector<StreamHandle> streams;
+  std::vector<Queue> queues;
   EventHandle callerReached;
 };
 

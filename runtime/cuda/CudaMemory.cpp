@@ -39,8 +39,9 @@ public:
   std::string handle() const override {
     Context::Scope scope(context());
     IpcHandle fields{{}, size()};
-    check(cudaIpcGetMemHandle(&fields.memory, data()),
-          "share staging with this rank's other process");
+    // Most handles are never opened, so it is for openIpc to complain.
+    if (!succeeded(cudaIpcGetMemHandle(&fields.memory, data())))
+      return {};
     return {reinterpret_cast<const char *>(&fields), sizeof fields};
   }
 };
@@ -137,9 +138,8 @@ std::unique_ptr<Memory> openIpc(const Context &context,
   IpcHandle fields;
   if (handle.size() != sizeof fields)
     throw Error(ErrorKind::Binding,
-                concat("this rank's other process sent a handle of ",
-                       handle.size(), " bytes where CUDA's has ", sizeof fields,
-                       "; both must run the same reshard on the same GPU"));
+                "CUDA IPC is not available to this rank's other process; "
+                "bind both sides in one process");
   std::memcpy(&fields, handle.data(), sizeof fields);
   Context::Scope scope(context);
   void *address = nullptr;

@@ -32,3 +32,8 @@ add_executable(CudaTests)
 target_link_libraries(CudaTests PRIVATE CudaCommonTests ReshardCuda GTest::gmock_main)
 add_executable(CudaCopyBench)
 target_link_libraries(CudaCopyBench PRIVATE CudaCopyBenchMain ReshardCuda)
+
+list(JOIN RESHARD_CUDA_ARCHITECTURES "," architectures)
+add_test(NAME CudaKernelCode COMMAND ${CMAKE_COMMAND}
+  -DOBJECT=${PROJECT_BINARY_DIR}/runtime/cuda/CopyKernel.o -DARCHITECTURES=${architectures}
+  -P ${CMAKE_CURRENT_SOURCE_DIR}/CheckKernel.cmake)

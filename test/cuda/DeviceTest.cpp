@@ -102,11 +102,11 @@ TEST_F(DeviceTest, RunningOutOfMemoryIsAnErrorThatLeavesNoTrace) {
   EXPECT_TRUE(holds(*holding(3), 3));
 }
 
-TEST_F(DeviceTest, RefusesAMissingGpuAndAForeignHandle) {
+TEST_F(DeviceTest, RefusesAMissingGpuAndAMissingHandle) {
   EXPECT_THAT([] { makeCudaDevice(999); },
               ThrowsMessage<Error>(HasSubstr("there is no cuda:999")));
-  EXPECT_THAT([&] { device->openShared("abc"); },
-              ThrowsMessage<Error>(HasSubstr("a handle of 3 bytes")));
+  EXPECT_THAT([&] { device->openShared(""); },
+              ThrowsMessage<Error>(HasSubstr("CUDA IPC is not available")));
 }
 
 } // namespace

@@ -210,6 +210,23 @@ TEST_F(OnDoubleTest, AbortFreesALaneThatASilentPeerHolds) {
   });
 }
 
+TEST_F(OnDoubleTest, ALaneBehindASilentPeerTimesOutBeforeItFills) {
+  onEachMember([&](Member &self) {
+    if (self.rank != 1)
+      return;
+    Device &device = *self.backend.device;
+    Message message{4, self.at(0), cell};
+    self.transport->enqueue({{&message, 1}, {}, {}}, patient);
+    auto sent = device.createEvent(false);
+    device.record(Lane::Wire, *sent);
+    auto queueRounds = [&] {
+      for (size_t round = 0; round <= fake::streamCapacity; ++round)
+        device.follow(Lane::Unpack, *sent, {0.05, {}});
+    };
+    EXPECT_THAT(queueRounds, ThrowsMessage<Error>(HasSubstr("timed out")));
+  });
+}
+
 TEST_F(OnDoubleTest, AnAsynchronousErrorEndsTheWait) {
   onEachMember([&](Member &self) {
     if (self.rank != 1)

@@ -65,6 +65,8 @@ cudaError_t Scheduler::enqueue(cudaStream_t stream, Operation operation) {
   auto found = queues.find(stream);
   if (found == queues.end() || found->second.destroyed)
     return cudaErrorInvalidResourceHandle;
+  if (found->second.operations.size() >= streamCapacity)
+    fail(cudaErrorLaunchTimeout, "a stream is full, so a call would block");
   found->second.operations.push_back(std::move(operation));
   return error;
 }

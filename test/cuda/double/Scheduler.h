@@ -18,6 +18,7 @@
 namespace reshard::fake {
 
 inline constexpr int deviceCount = 64;
+inline constexpr size_t streamCapacity = 1024;
 
 /// Tries to run; returns false if it is still waiting for something.
 using Operation = std::function<bool()>;
