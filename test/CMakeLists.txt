@@ -13,6 +13,7 @@ endfunction()
 
 add_subdirectory(plan)
 if(RESHARD_RUNTIME)
+  add_subdirectory(runtime)
   add_subdirectory(memory)
   add_subdirectory(cuda)
 endif()

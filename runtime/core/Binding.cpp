@@ -72,8 +72,7 @@ bool fillsSeat(const BindOptions &options, const Seats &seats, Side side) {
 
 Binding::Binding(BindOptions options, Seats planSeats)
     : plan(options.plan), seats(std::move(planSeats)), rank(options.rank),
-      device(options.backend.device), policy(options.wait),
-      holdings{*plan, rank} {
+      device(options.backend.device), holdings{*plan, rank} {
   Member self{rank, fillsSeat(options, seats, Side::Train),
               fillsSeat(options, seats, Side::Rollout), options.checksum,
               formatReplicas(options.replicas, seats)};
@@ -84,8 +83,8 @@ Binding::Binding(BindOptions options, Seats planSeats)
       prepareAlone(options);
       self.device = device->identity();
     });
-  team.emplace(options.store, options.name, policy, seats, std::move(self),
-               train ? train->table.size() : 0);
+  team.emplace(options.store, options.name, options.wait, seats,
+               std::move(self), train ? train->table.size() : 0);
 
   collectively([&] {
     publish();

@@ -36,7 +36,6 @@ public:
   const Seats seats;
   const Rank rank;
   const std::shared_ptr<Device> device;
-  const WaitPolicy policy;
   /// The process that owns the rank's staging has `train`, if only an empty
   /// one.
   std::optional<BoundSide> train;

@@ -6,13 +6,17 @@
 namespace reshard {
 namespace {
 
+void validateTimeout(double seconds) {
+  if (!(seconds > 0))
+    refuse("timeout must be above 0 seconds, not ", seconds);
+}
+
 void validateOptions(const BindOptions &options) {
   if (!options.plan || !options.store)
     refuse("an executor needs a plan and a store");
   if (options.rank < 0)
     refuse("rank must be 0 or more, not ", options.rank);
-  if (!(options.wait.seconds > 0))
-    refuse("timeout must be above 0 seconds, not ", options.wait.seconds);
+  validateTimeout(options.wait.seconds);
 }
 
 /// Refuses tensors for a side that the plan does not put on this rank.
@@ -131,6 +135,12 @@ void Executor::agree(const std::optional<Error> &refusal) {
     impl->perform([&] { impl->binding->team->vote(false, refusal); });
   else if (refusal)
     throw Error(*refusal);
+}
+
+void Executor::setTimeout(double seconds) {
+  validateTimeout(seconds);
+  if (impl->binding)
+    impl->binding->team->setTimeout(seconds);
 }
 
 bool Executor::holds(Side side) const {

@@ -97,6 +97,9 @@ public:
   /// A barrier over all processes. If any passes a refusal, all throw it.
   void agree(const std::optional<Error> &refusal = std::nullopt);
 
+  /// Replaces WaitPolicy::seconds, as when binding needs longer than runs do.
+  void setTimeout(double seconds);
+
   /// Whether this process binds `side`, and the plan and `replicas` use it.
   bool holds(Side side) const;
   /// The storages that hold a tensor of the plan on that side: those that

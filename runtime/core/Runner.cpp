@@ -81,7 +81,7 @@ void Runner::prepare(const RunOptions &runOptions) {
   // Those who pull cannot be ordered after the caller's work on the device.
   device.followCaller(runOptions.stream);
   device.record(Lane::Pack, *slots.front().packed);
-  device.wait(*slots.front().packed, binding.policy);
+  device.wait(*slots.front().packed, team.policy);
 }
 
 void Runner::readOriginAddresses() {

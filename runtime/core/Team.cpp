@@ -38,8 +38,8 @@ bool blamesOthers(const Error &error) {
 Team::Team(std::shared_ptr<Store> sharedStore, const std::string &name,
            const WaitPolicy &policy, const Seats &seats, Member self,
            int64_t numAddresses)
-    : store(std::move(sharedStore), policy),
-      watchful{policy.seconds, [this] { watch(); }}, policy(policy) {
+    : store(std::move(sharedStore), policy), policy(policy),
+      watchful{policy.seconds, [this] { watch(); }} {
   auto memory = std::make_unique<SharedMemory>(
       sizeof(Beacon) + numAddresses * sizeof(std::byte *));
   auto *own = new (memory->data()) Beacon();

@@ -67,6 +67,10 @@ public:
   /// error to report, which is that of whichever process failed first.
   Error fail(const Error &cause) noexcept;
 
+  void setTimeout(double seconds) {
+    policy.seconds = watchful.seconds = store.policy.seconds = seconds;
+  }
+
   const Member &self() const { return members[index]; }
   Beacon &beacon() const { return beaconOf(index); }
   /// For a neighbour.
@@ -77,7 +81,9 @@ public:
   bool onOneHost() const { return neighbours.size() + 1 == members.size(); }
 
   StoreClient store;
-  /// The caller's policy, and it also ends a wait when a peer has failed.
+  /// The caller's.
+  WaitPolicy policy;
+  /// The same, and it also ends a wait when a peer has failed.
   WaitPolicy watchful;
   /// Also called in waits, if set.
   std::function<void()> checkTransport;
@@ -99,7 +105,6 @@ private:
   Error callRoll(const Error &cause);
   std::optional<Error> shareFailure(const Error &cause);
 
-  WaitPolicy policy;
   /// By process; null for all but this one and its neighbours.
   std::vector<std::unique_ptr<SharedMemory>> beacons;
   /// Those that all have cast.

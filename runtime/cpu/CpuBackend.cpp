@@ -50,7 +50,8 @@ private:
   const std::vector<std::vector<Rank>> groups;
   std::vector<Hosts> groupHosts;
   std::atomic<bool> aborted = false;
-  /// For the wire thread, which must not run the caller's interrupt.
+  /// For the wire thread. The executor's thread waits for it, keeps the
+  /// deadline and aborts it.
   const WaitPolicy policy;
   HostLink link;
   std::unique_ptr<Network> network;
@@ -63,7 +64,7 @@ CpuTransport::CpuTransport(std::shared_ptr<CpuDevice> device,
                            const NetworkFactory &connect)
     : device(std::move(device)), rank(setup.rank), hosts(setup.hosts),
       groups(setup.groups), groupHosts(groups.size()),
-      policy{setup.policy.seconds,
+      policy{INFINITY,
              [this] {
                if (aborted)
                  throw Error(ErrorKind::Peer, "the transport was aborted");
