@@ -28,6 +28,8 @@ add_subdirectory(runtime)
 if(RESHARD_COMPILER)
   find_package(MLIR 22.1 REQUIRED CONFIG HINTS /usr/lib/llvm-22/lib/cmake/mlir)
   add_subdirectory(dialect)
+  add_subdirectory(passes)
+  add_subdirectory(tools)
 endif()
 
 if(RESHARD_TESTS)

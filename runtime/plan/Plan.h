@@ -129,7 +129,7 @@ enum class ActionKind : uint8_t {
   Reload,
   /// Undoes a release, with zeros.
   Rebuild,
-  /// Has the engine wake its weights.
+  /// Has the engine wake its weights. It takes memory only in Engine mode.
   WakeWeights,
   /// Runs the phases, reading from pinned memory if the weights are there.
   Transfer,

@@ -21,6 +21,7 @@ inline constexpr int64_t maxRounds = int64_t{1} << 24;
 void validateId(Id id, size_t count, const char *what);
 void validate(const Tensor &tensor);
 void validate(const Buffer &buffer);
+void validate(const Box &box, const Tensor &tensor);
 void validate(const Piece &piece, const Tensor &tensor, const Buffer &buffer);
 void validate(const Cluster &cluster);
 

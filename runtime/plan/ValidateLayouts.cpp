@@ -144,13 +144,16 @@ void validate(const Buffer &buffer) {
     refuse("workspace buffer ", buffer.name, " must be one float32 tensor");
 }
 
-void validate(const Piece &piece, const Tensor &tensor, const Buffer &buffer) {
-  auto hasLayers = [&](Range run) { return run.contains(piece.box[Layer]); };
-  if (piece.box.empty() || !tensor.bounds().contains(piece.box) ||
+void validate(const Box &box, const Tensor &tensor) {
+  auto hasLayers = [&](Range run) { return run.contains(box[Layer]); };
+  if (box.empty() || !tensor.bounds().contains(box) ||
       std::ranges::none_of(tensor.layers, hasLayers))
-    refuse("piece ", piece.box, " is not a part of ", tensor.name, " ",
+    refuse("piece ", box, " is not a part of ", tensor.name, " ",
            tensor.bounds());
+}
 
+void validate(const Piece &piece, const Tensor &tensor, const Buffer &buffer) {
+  validate(piece.box, tensor);
   auto picksMembers = [&](Dim dim, int64_t first, Range members) {
     if (!members.contains(first) ||
         piece.box[dim].size() > members.hi - first || piece.strides[dim] != 0)

@@ -1,0 +1,19 @@
+// The built-in cluster, and cluster files.
+
+#ifndef RESHARD_DIALECT_CLUSTERS_H
+#define RESHARD_DIALECT_CLUSTERS_H
+
+#include "runtime/plan/Cluster.h"
+
+namespace reshard {
+
+/// `h100x8`, standing in for a cluster that the user did not name.
+Cluster defaultCluster();
+
+/// A built-in name, or the path of a JSON or YAML file whose keys override the
+/// default's. Throws an input error.
+Cluster loadCluster(const std::string &nameOrPath);
+
+} // namespace reshard
+
+#endif // RESHARD_DIALECT_CLUSTERS_H

@@ -1,0 +1,236 @@
+#ifndef RESHARD_DIALECT_LAYOUTOPS_TD
+#define RESHARD_DIALECT_LAYOUTOPS_TD
+
+include "dialect/Dialect.td"
+include "mlir/IR/OpAsmInterface.td"
+
+class Reshard_Op<string mnemonic, list<Trait> traits = []>
+    : Op<Reshard_Dialect, mnemonic, traits>;
+
+class Reshard_TopLevelOp<string mnemonic, list<Trait> traits = []>
+    : Reshard_Op<mnemonic, [HasParent<"TransitionOp">] # traits>;
+
+defvar Named = DeclareOpInterfaceMethods<OpAsmOpInterface,
+                                         ["getAsmResultNames"]>;
+defvar Container = [SingleBlock, NoTerminator, NoRegionArguments];
+
+def Reshard_TransitionOp
+    : Reshard_Op<"transition", Container # [IsolatedFromAbove]> {
+  let summary = "Both layouts, what is asked for, and the work done so far";
+  let description = [{
+    The attributes are the flags of `reshard compile`. `after` names the last
+    pass that has run; the pipeline resumes with the next. The body needs one
+    `reshard.mesh` for each side.
+
+    ```mlir
+    reshard.transition "tiny" ranks 2 after intersect
+        attributes {staging = 4096} { ... }
+    ```
+  }];
+  let arguments = (ins
+    StrAttr:$model,
+    Reshard_RankAttr:$world_size,
+    OptionalAttr<Reshard_StageAttr>:$after,
+    DefaultValuedOptionalAttr<Reshard_SizeAttr, "268435456">:$staging,
+    OptionalAttr<StrArrayAttr>:$offloaded,
+    UnitAttr:$auto_offload,
+    DefaultValuedOptionalAttr<Reshard_RolloutMemoryAttr,
+        "::reshard::RolloutMemory::Resident">:$rollout_memory,
+    DefaultValuedOptionalAttr<Reshard_SizeAttr, "0">:$kv_cache,
+    DefaultValuedOptionalAttr<Reshard_SizeAttr, "0">:$reserve,
+    OptionalAttr<Reshard_SizeAttr>:$device_memory,
+    OptionalAttr<Reshard_SizeAttr>:$host_memory,
+    UnitAttr:$gather,
+    OptionalAttr<StrArrayAttr>:$disabled);
+  let regions = (region SizedRegion<1>:$contents);
+  let assemblyFormat = [{
+    $model `ranks` $world_size (`after` custom<Bare>($after)^)?
+    attr-dict-with-keyword $contents
+  }];
+  let extraClassDeclaration = [{
+    Stage stage() { return getAfter().value_or(Stage::Import); }
+    bool enables(Optimization optimization);
+    bool offloads(StateKind kind);
+    /// What `reshard.cluster` says, or the default.
+    Cluster cluster();
+  }];
+  let hasVerifier = 1;
+  let hasRegionVerifier = 1;
+}
+
+def Reshard_ClusterOp : Reshard_TopLevelOp<"cluster"> {
+  let summary = "The machines to plan for; `h100x8` if there is none";
+  let description = [{
+    Each link is a bandwidth in bytes per second and a latency in seconds.
+  }];
+  defvar link = ConfinedAttr<DenseF64ArrayAttr, [DenseArrayCount<2>]>;
+  let arguments = (ins
+    StrAttr:$label, Reshard_RankAttr:$ranks_per_host,
+    Reshard_RankAttr:$nics_per_host, Reshard_SizeAttr:$device_memory,
+    Reshard_SizeAttr:$host_memory, Reshard_SizeAttr:$local_peer_memory,
+    Reshard_SizeAttr:$remote_peer_memory, link:$device, link:$pcie,
+    link:$local, link:$nic);
+  let assemblyFormat = [{
+    $label `ranks_per_host` $ranks_per_host `nics_per_host` $nics_per_host
+    `memory` $device_memory `,` $host_memory
+    `peer_memory` $local_peer_memory `,` $remote_peer_memory
+    `device` $device `pcie` $pcie `local` $local `nic` $nic attr-dict
+  }];
+  let extraClassDeclaration = "Cluster describe();";
+  let hasVerifier = 1;
+}
+
+def Reshard_MeshOp : Reshard_TopLevelOp<"mesh"> {
+  let summary = "The ranks of one side";
+  let description = [{
+    Axes are listed fastest first, and their sizes multiply to the number of
+    ranks. `flat` says that a rank's weights share storage.
+
+    ```mlir
+    reshard.mesh rollout "vllm:tp=2" ["tp"] [2] on [0-1]
+    ```
+  }];
+  let arguments = (ins
+    Reshard_SideAttr:$side, StrAttr:$label, StrArrayAttr:$axes,
+    DenseI32ArrayAttr:$sizes, DenseI32ArrayAttr:$ranks, UnitAttr:$flat);
+  let assemblyFormat = [{
+    custom<Bare>($side) $label $axes $sizes `on` custom<RankList>($ranks)
+    (`flat` $flat^)? attr-dict
+  }];
+  let extraClassDeclaration = "Mesh describe();";
+  let hasVerifier = 1;
+}
+
+def Reshard_TensorOp : Reshard_TopLevelOp<"tensor", [Named]> {
+  let summary = "A family of checkpoint tensors, one per layer and expert";
+  let description = [{
+    FP8 scales and LoRA factors name the weight they belong to.
+
+    ```mlir
+    %up = reshard.tensor "layers.{layer}.up" [256, 128] layers 0:2
+    %s = reshard.tensor "layers.{layer}.s" [2, 1] layers 0:2 block_scale of %up
+    ```
+  }];
+  let arguments = (ins
+    StrAttr:$label, DenseI64ArrayAttr:$shape,
+    OptionalAttr<DenseI64ArrayAttr>:$layers,
+    OptionalAttr<Reshard_SizeAttr>:$experts,
+    OptionalAttr<Reshard_RoleAttr>:$role, Optional<Reshard_TensorType>:$base,
+    OptionalAttr<F64Attr>:$lora_scale);
+  let results = (outs Reshard_TensorType:$result);
+  let assemblyFormat = [{
+    $label $shape (`layers` custom<RangeList>($layers)^)? (`experts` $experts^)?
+    `` custom<Derivation>($role, $base) attr-dict
+  }];
+  let extraClassDeclaration = [{
+    /// Leaves out the link to the base.
+    Tensor describe();
+    TensorRole role() { return getRole().value_or(TensorRole::Weight); }
+  }];
+  let hasVerifier = 1;
+}
+
+def Reshard_BufferOp : Reshard_TopLevelOp<"buffer", [Named]> {
+  let summary = "A family of local tensors, as a framework names them";
+  let description = [{
+    `layers` and `experts` are the values of the name's placeholders, in the
+    framework's own numbering.
+
+    ```mlir
+    %b = reshard.buffer train "h.{layer}.up" [128, 128] float32 on [0-1]
+        layers 0:2
+    ```
+  }];
+  let arguments = (ins
+    Reshard_SideAttr:$side, StrAttr:$label, DenseI64ArrayAttr:$shape,
+    Reshard_DTypeAttr:$dtype, Reshard_RanksAttr:$ranks,
+    OptionalAttr<Reshard_RangeAttr>:$layers,
+    OptionalAttr<Reshard_RangeAttr>:$experts,
+    OptionalAttr<Reshard_RankAttr>:$chunk,
+    OptionalAttr<Reshard_SizeAttr>:$slack,
+    OptionalAttr<StrArrayAttr>:$aliases);
+  let results = (outs Reshard_BufferType:$result);
+  let assemblyFormat = [{
+    custom<Bare>($side) $label $shape custom<Bare>($dtype)
+    `on` custom<Bare>($ranks) (`layers` custom<Bare>($layers)^)?
+    (`experts` custom<Bare>($experts)^)? (`chunk` $chunk^)? (`slack` $slack^)?
+    (`aliases` $aliases^)? attr-dict
+  }];
+  let extraClassDeclaration = [{
+    /// Leaves out the ranks.
+    Buffer describe();
+  }];
+  let hasVerifier = 1;
+}
+
+def Reshard_PieceOp
+    : Reshard_TopLevelOp<"piece", [Named, AttrSizedOperandSegments]> {
+  let summary = "A box of a tensor as it lies in a buffer";
+  let description = [{
+    By default the piece is on all of the buffer's ranks, starts at element 0,
+    is dense and row-major, and keeps its layer and expert numbers. `strides`
+    has four entries: layer, expert, row and column. The box must lie in the
+    tensor, and its elements in the buffer.
+
+    `scales` and `lora` name the workspace pieces that quantising or merging a
+    train piece reads.
+
+    ```mlir
+    %p = reshard.piece %up layers 0:2 [128:256, 0:128] in %b on [1]
+    ```
+  }];
+  let arguments = (ins
+    Reshard_TensorType:$tensor, Reshard_BoxAttr:$box,
+    Reshard_BufferType:$buffer, OptionalAttr<Reshard_RanksAttr>:$on,
+    OptionalAttr<Reshard_SizeAttr>:$offset,
+    OptionalAttr<ConfinedAttr<DenseI64ArrayAttr,
+                              [DenseArrayCount<4>]>>:$strides,
+    OptionalAttr<Reshard_SizeAttr>:$first_layer,
+    OptionalAttr<Reshard_SizeAttr>:$first_expert,
+    Optional<Reshard_PieceType>:$scales, Variadic<Reshard_PieceType>:$lora);
+  let results = (outs Reshard_PieceType:$result);
+  let assemblyFormat = [{
+    $tensor custom<Bare>($box) `in` $buffer (`on` custom<Bare>($on)^)?
+    (`at` $offset^)? (`strides` $strides^)? (`first_layer` $first_layer^)?
+    (`first_expert` $first_expert^)? (`scales` $scales^)? (`lora` $lora^)?
+    attr-dict
+  }];
+  let extraClassDeclaration = [{
+    TensorOp tensorOp();
+    BufferOp bufferOp();
+    RanksAttr holders();
+    /// Leaves out every link to another op.
+    Piece describe();
+  }];
+  let hasVerifier = 1;
+}
+
+def Reshard_PadOp : Reshard_TopLevelOp<"pad"> {
+  let summary = "Elements of a rollout buffer that are filled with zeros";
+  let description = [{
+    ```mlir
+    reshard.pad %embedding 272:768 on [1]
+    ```
+  }];
+  let arguments = (ins Reshard_BufferType:$buffer, Reshard_RangeAttr:$elements,
+                       Reshard_RanksAttr:$ranks);
+  let assemblyFormat = [{
+    $buffer custom<Bare>($elements) `on` custom<Bare>($ranks) attr-dict
+  }];
+}
+
+def Reshard_StateOp : Reshard_TopLevelOp<"state"> {
+  let summary = "Bytes of training state, beside the weights, on each rank";
+  let description = [{
+    ```mlir
+    reshard.state optimizer 1048576 on [0-1]
+    ```
+  }];
+  let arguments = (ins Reshard_StateAttr:$kind, Reshard_SizeAttr:$bytes,
+                       Reshard_RanksAttr:$ranks);
+  let assemblyFormat = [{
+    custom<Bare>($kind) $bytes `on` custom<Bare>($ranks) attr-dict
+  }];
+}
+
+#endif // RESHARD_DIALECT_LAYOUTOPS_TD

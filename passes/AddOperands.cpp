@@ -1,0 +1,100 @@
+#include "passes/Passes.h"
+
+#include "dialect/LayoutAlgebra.h"
+#include "dialect/LayoutsIR.h"
+#include "runtime/plan/Error.h"
+
+using namespace mlir;
+
+namespace reshard::ir {
+
+#define GEN_PASS_DEF_ADDOPERANDS
+#include "passes/Passes.h.inc"
+
+namespace {
+
+class OperandBuilder {
+public:
+  explicit OperandBuilder(TransitionOp transition) {
+    DenseSet<Value> inRollout;
+    for (PieceOp piece : transition.getOps<PieceOp>())
+      if (piece.bufferOp().getSide() == Side::Rollout)
+        inRollout.insert(piece.getTensor());
+    for (TensorOp tensor : transition.getOps<TensorOp>()) {
+      // The rollout wants scales if it has them, and merged weights if it has
+      // no adapters of its own.
+      bool isScale = tensor.role() == TensorRole::BlockScale;
+      if (tensor.getBase() && inRollout.contains(tensor) == isScale)
+        derived[{tensor.getBase(), tensor.role()}] = tensor;
+    }
+  }
+
+  void addTo(PieceOp piece) {
+    if (!isCastable(piece.bufferOp().getDtype()))
+      return;
+    Box box = piece.getBox();
+    if (TensorOp scales = find(piece, TensorRole::BlockScale))
+      piece.getScalesMutable().assign(workspace(piece, scales, blocksOf(box)));
+
+    TensorOp a = find(piece, TensorRole::LoraA);
+    TensorOp b = find(piece, TensorRole::LoraB);
+    if (!a && !b)
+      return;
+    if (!a || !b)
+      refuse(piece.tensorOp().getLabel().str(), " has one LoRA factor; it ",
+             "needs both A and B");
+    Box boxOfA = box;
+    Box boxOfB = box;
+    boxOfA[Row] = boxOfB[Col] = {0, a.describe().rows()};
+    piece.getLoraMutable().assign(
+        {factor(piece, a, boxOfA), factor(piece, b, boxOfB)});
+  }
+
+private:
+  TensorOp find(PieceOp piece, TensorRole role) {
+    return derived.lookup({piece.getTensor(), role});
+  }
+
+  static Value workspace(PieceOp user, TensorOp tensor, const Box &box) {
+    if (user->isBeforeInBlock(tensor))
+      tensor->moveAfter(user.tensorOp());
+    OpBuilder builder(user);
+    Buffer plain{.side = Side::Workspace,
+                 .name = std::string(keywordOf(tensor.role())),
+                 .dtype = DType::F32,
+                 .shape = {box.volume()}};
+    BufferOp buffer =
+        buildBuffer(builder, user.getLoc(), plain, user.holders());
+    return buildPiece(builder, densePiece(plain, box), tensor, buffer,
+                      user.holders());
+  }
+
+  /// Pieces on the same ranks, such as the groups of a fused QKV, share A.
+  Value factor(PieceOp user, TensorOp tensor, const Box &box) {
+    Value &piece =
+        factors[{tensor, BoxAttr::get(user.getContext(), box), user.holders()}];
+    if (!piece)
+      piece = workspace(user, tensor, box);
+    return piece;
+  }
+
+  DenseMap<std::pair<Value, TensorRole>, TensorOp> derived;
+  DenseMap<std::tuple<Value, BoxAttr, RanksAttr>, Value> factors;
+};
+
+void addOperands(TransitionOp transition) {
+  OperandBuilder builder(transition);
+  for (PieceOp piece : llvm::to_vector(transition.getOps<PieceOp>()))
+    if (piece.bufferOp().getSide() == Side::Train)
+      builder.addTo(piece);
+}
+
+struct AddOperands : impl::AddOperandsBase<AddOperands> {
+  void runOnOperation() override {
+    if (failed(runStage(getOperation(), Stage::AddOperands, addOperands)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace reshard::ir

@@ -1,0 +1,48 @@
+// The whole compiler, for callers that do not want MLIR's headers. Everything
+// here throws input errors.
+
+#ifndef RESHARD_PASSES_COMPILER_H
+#define RESHARD_PASSES_COMPILER_H
+
+#include "dialect/Keywords.h"
+
+#include <variant>
+
+namespace reshard {
+
+/// The text of a transition, hand-written or printed after any pass.
+struct SourceIR {
+  std::string text;
+  /// For diagnostics.
+  std::string fileName;
+};
+
+using CompileInput = std::variant<Layouts, SourceIR>;
+
+/// What is not set keeps the IR's own value, or its default.
+struct CompileOptions {
+  std::optional<int64_t> staging;
+  std::optional<Cluster> cluster;
+  std::optional<std::vector<StateKind>> offload;
+  /// Overrides `offload`.
+  bool autoOffload = false;
+  std::optional<RolloutMemory> rolloutMemory;
+  std::optional<int64_t> kvCache;
+  std::optional<int64_t> reserve;
+  std::optional<int64_t> deviceMemory;
+  std::optional<int64_t> hostMemory;
+  /// The kinds of state, beside weights, that the trainer has.
+  std::optional<std::vector<StateKind>> trainState;
+  std::optional<bool> gather;
+  std::optional<std::vector<Optimization>> disabled;
+};
+
+/// The IR before any pass.
+std::string emitIR(const CompileInput &input, const CompileOptions &options);
+
+/// Runs the passes that have not run yet, exports the plan and checks it.
+Plan compile(const CompileInput &input, const CompileOptions &options);
+
+} // namespace reshard
+
+#endif // RESHARD_PASSES_COMPILER_H

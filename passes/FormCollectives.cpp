@@ -1,0 +1,142 @@
+#include "passes/Passes.h"
+
+#include "passes/Routing.h"
+#include "passes/Topology.h"
+
+#include <bit>
+
+using namespace mlir;
+
+namespace reshard::ir {
+
+#define GEN_PASS_DEF_FORMCOLLECTIVES
+#include "passes/Passes.h.inc"
+
+namespace {
+
+/// A collective ties its ranks together, so it has to be this much faster than
+/// sends, or for an all-gather, which needs fewer peers, no more than this much
+/// slower.
+constexpr double margin = 1.25;
+
+/// Streams that end up on the same ranks.
+struct Candidate {
+  SmallVector<StreamOp> streams;
+  /// The bytes that each rank would contribute.
+  std::map<Rank, int64_t> lanes;
+  int64_t total = 0;
+
+  void add(StreamOp stream, Rank contributor) {
+    streams.push_back(stream);
+    lanes[contributor] += stream.bytes();
+    total += stream.bytes();
+  }
+
+  int64_t widestLane() const {
+    return std::ranges::max(llvm::make_second_range(lanes));
+  }
+};
+
+class CollectiveFormer {
+public:
+  CollectiveFormer(const Cluster &cluster, PhaseOp phase) : cluster(cluster) {
+    for (StreamOp stream : phase.getOps<StreamOp>()) {
+      Route route = routeOf(stream);
+      if (route.via)
+        spread[stream.lead().getOverAttr()].add(stream, *route.via);
+      else if (route.from)
+        addDirect(stream, route);
+    }
+  }
+
+  void run() {
+    for (auto &[group, candidate] : spread)
+      if (group.getValue().size() > 2)
+        apply(candidate, group, cheaperCollective(candidate, group.getValue()));
+    for (auto &[group, candidate] : direct)
+      if (Carrier carrier = insteadOfSends(candidate, group.getValue());
+          carrier != Carrier::Send)
+        apply(candidate, group, carrier);
+  }
+
+private:
+  void addDirect(StreamOp stream, const Route &route) {
+    for (Rank rank : route.to) {
+      if (rank == *route.from)
+        continue;
+      sent[*route.from] += route.bytes;
+      mostReceived = std::max(mostReceived, received[rank] += route.bytes);
+    }
+    // Across hosts, spreading is the relay pass's decision.
+    std::vector<Rank> group = withRank(route.to, *route.from);
+    if (group.size() > 2 && !spansHosts(cluster, group))
+      direct[RanksAttr::get(stream.getContext(), group)].add(stream,
+                                                             *route.from);
+  }
+
+  Carrier cheaperCollective(const Candidate &candidate, Ranks group) const {
+    Link link = spansHosts(cluster, group) ? cluster.nic : cluster.local;
+    double latency = link.latency * std::bit_width(group.size() - 1);
+    auto nics = static_cast<double>(
+        std::min<int64_t>(countRails(cluster, group), cluster.nicsPerHost));
+    auto gathered =
+        static_cast<double>((std::ssize(group) - 1) * candidate.widestLane());
+    double gather = latency + gathered / (link.bandwidth * nics);
+    double broadcasts = latency * static_cast<double>(candidate.lanes.size()) +
+                        static_cast<double>(candidate.total) / link.bandwidth;
+    return gather < broadcasts ? Carrier::AllGather : Carrier::Broadcast;
+  }
+
+  Carrier insteadOfSends(const Candidate &candidate, Ranks group) const {
+    auto padded =
+        static_cast<double>(std::ssize(group) * candidate.widestLane());
+    if (padded <= margin * static_cast<double>(candidate.total))
+      return Carrier::AllGather;
+    // A broadcast helps only a sender whose own link holds the phase up.
+    bool isBottleneck = llvm::any_of(candidate.lanes, [&](const auto &lane) {
+      return static_cast<double>(sent.lookup(lane.first)) >
+             margin * static_cast<double>(mostReceived);
+    });
+    return isBottleneck ? Carrier::Broadcast : Carrier::Send;
+  }
+
+  static void apply(const Candidate &candidate, RanksAttr group,
+                    Carrier carrier) {
+    for (StreamOp stream : candidate.streams) {
+      stream.setBy(carrier);
+      for (Value value : stream.getMoves()) {
+        auto move = value.getDefiningOp<MoveOp>();
+        if (!move.getVia())
+          move.setViaAttr(move.getFromAttr());
+        move.setOverAttr(group);
+      }
+    }
+  }
+
+  const Cluster &cluster;
+  llvm::MapVector<RanksAttr, Candidate> spread;
+  llvm::MapVector<RanksAttr, Candidate> direct;
+  /// Bytes, if every direct stream stayed a send.
+  DenseMap<Rank, int64_t> sent;
+  DenseMap<Rank, int64_t> received;
+  int64_t mostReceived = 0;
+};
+
+void formCollectives(TransitionOp transition) {
+  if (!transition.enables(Optimization::Collectives))
+    return;
+  Cluster cluster = transition.cluster();
+  for (PhaseOp phase : transition.getOps<PhaseOp>())
+    CollectiveFormer(cluster, phase).run();
+}
+
+struct FormCollectives : impl::FormCollectivesBase<FormCollectives> {
+  void runOnOperation() override {
+    if (failed(
+            runStage(getOperation(), Stage::FormCollectives, formCollectives)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace reshard::ir

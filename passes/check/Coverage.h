@@ -1,0 +1,20 @@
+// The checker's proof that every rollout element is written exactly once.
+
+#ifndef RESHARD_PASSES_CHECK_COVERAGE_H
+#define RESHARD_PASSES_CHECK_COVERAGE_H
+
+#include "runtime/plan/Plan.h"
+
+namespace reshard {
+
+/// Throws unless, on every rank, pieces and padding tile each rollout and
+/// workspace buffer, and no two buffers stand for the same local tensor.
+void checkBuffers(const Layouts &layouts);
+
+/// Throws unless, on every rank, the unpacked moves tile each rollout piece,
+/// and every transform finds its operands complete.
+void checkDeliveries(const Plan &plan);
+
+} // namespace reshard
+
+#endif // RESHARD_PASSES_CHECK_COVERAGE_H

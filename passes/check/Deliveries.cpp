@@ -1,0 +1,201 @@
+#include "passes/check/Coverage.h"
+#include "passes/check/Tiling.h"
+#include "runtime/plan/Error.h"
+
+#include <set>
+
+namespace reshard {
+namespace {
+
+struct Delivery {
+  const Move *move;
+  size_t phase;
+};
+
+std::string nameElement(const Tensor &tensor, const Point &at) {
+  return concat(instanceName(tensor.name, at[Layer], at[Expert]), "[", at[Row],
+                tensor.shape.size() > 1 ? concat(", ", at[Col]) : "", "]");
+}
+
+/// The elements of `weight` in the given blocks.
+Box elementsOf(Box blocks, const Tensor &weight) {
+  for (int dim : {Row, Col})
+    blocks[dim] = {blocks[dim].lo * quantBlock, blocks[dim].hi * quantBlock};
+  return intersect(blocks, weight.bounds());
+}
+
+class DeliveryChecker {
+public:
+  explicit DeliveryChecker(const Plan &plan)
+      : plan(plan), layouts(plan.layouts), deliveries(layouts.pieces.size()) {}
+
+  void run() {
+    findUnmergedAdapters();
+    for (size_t phase = 0; phase < plan.phases.size(); ++phase)
+      walk(phase);
+    for (Id id = 0; id < std::ssize(layouts.pieces); ++id) {
+      const Piece &piece = layouts.pieces[id];
+      if (isScaleTable(piece))
+        checkScales(id);
+      else if (layouts.bufferOf(piece).side != Side::Train)
+        checkWrittenOnce(id);
+    }
+  }
+
+private:
+  bool isScaleTable(const Piece &piece) const {
+    return layouts.bufferOf(piece).side == Side::Workspace &&
+           layouts.tensors[piece.tensor].role == TensorRole::BlockScale;
+  }
+
+  const std::string &nameOf(Id piece) const {
+    return layouts.tensors[layouts.pieces[piece].tensor].name;
+  }
+
+  /// Weights whose adapters reach the rollout only by being merged.
+  void findUnmergedAdapters() {
+    for (const Tensor &tensor : layouts.tensors)
+      if (tensor.role == TensorRole::LoraB)
+        mustMerge.insert(tensor.base);
+    for (const Piece &piece : layouts.pieces) {
+      const Tensor &tensor = layouts.tensors[piece.tensor];
+      if (tensor.role == TensorRole::LoraB &&
+          layouts.bufferOf(piece).side == Side::Rollout)
+        mustMerge.erase(tensor.base);
+    }
+  }
+
+  void walk(size_t index) {
+    const Phase &phase = plan.phases[index];
+    if (phase.waits)
+      settledBefore = index;
+    for (Id id : phase.measures) {
+      readWeight(id);
+      if (!measures.try_emplace(layouts.pieces[id].scales, id, index).second)
+        refuse("a scale table of ", nameOf(id), " is measured twice");
+    }
+    for (const Stream &stream : phase.streams) {
+      for (const Move &move : stream.moves) {
+        checkPrecision(move);
+        read(move);
+        deliveries[move.target][stream.unpack.ranks].push_back({&move, index});
+      }
+    }
+  }
+
+  void checkPrecision(const Move &move) const {
+    const Piece &source = layouts.pieces[move.source];
+    DType from =
+        source.loraA == noId ? layouts.bufferOf(source).dtype : DType::F32;
+    DType to = layouts.bufferOf(layouts.pieces[move.target]).dtype;
+    if (move.wire != from && move.wire != to)
+      refuse(nameOf(move.source), " would lose precision on the wire, as ",
+             dtypeName(move.wire), " between ", dtypeName(from), " and ",
+             dtypeName(to));
+  }
+
+  /// Notes that the current phase relies on a workspace piece being complete.
+  void rely(Id piece) {
+    if (piece != noId)
+      dueBefore.try_emplace(piece, settledBefore);
+  }
+
+  void readWeight(Id id) {
+    const Piece &piece = layouts.pieces[id];
+    if (mustMerge.contains(piece.tensor) != (piece.loraA != noId))
+      refuse(nameOf(id), piece.loraA == noId
+                             ? " is read without its LoRA factors"
+                             : " would get its adapter twice");
+    rely(piece.loraA);
+    rely(piece.loraB);
+  }
+
+  void read(const Move &move) {
+    const Piece &source = layouts.pieces[move.source];
+    if (isScaleTable(layouts.pieces[move.target])) {
+      if (!measures.contains(move.source))
+        refuse(nameOf(move.source), " is exchanged before it is measured");
+    } else if (layouts.bufferOf(source).side == Side::Workspace) {
+      rely(move.source);
+    } else {
+      readWeight(move.source);
+      if (move.wire == DType::F8E4M3)
+        rely(source.scales);
+    }
+  }
+
+  /// Calls `check` with the deliveries to each class of the piece's ranks.
+  template <typename Check> void forEachHolder(Id id, Check check) const {
+    auto due = dueBefore.find(id);
+    forEachRankClass(
+        layouts.rankSets, layouts.rankSets[layouts.pieces[id].ranks],
+        deliveries[id], [&](Rank rank, std::span<const Delivery> own) {
+          for (const Delivery &delivery : own)
+            if (due != dueBefore.end() && delivery.phase >= due->second)
+              refuse("on rank ", rank, ", ", nameOf(id),
+                     " is read before it has arrived");
+          check(rank, own);
+        });
+  }
+
+  void checkWrittenOnce(Id id) const {
+    const Piece &piece = layouts.pieces[id];
+    forEachHolder(id, [&](Rank rank, std::span<const Delivery> own) {
+      std::vector<Box> boxes;
+      for (const Delivery &delivery : own)
+        boxes.push_back(delivery.move->box);
+      if (auto fault = findTilingFault(piece.box, boxes))
+        refuse("on rank ", rank, ", ",
+               nameElement(layouts.tensors[piece.tensor], fault->at),
+               fault->count == 0
+                   ? " is never written"
+                   : concat(" is written ", fault->count, " times"));
+    });
+  }
+
+  /// Every element of every block must have been measured by someone whose
+  /// result reaches this table.
+  void checkScales(Id id) const {
+    if (!dueBefore.contains(id))
+      return;
+    const Piece &table = layouts.pieces[id];
+    auto measure = measures.find(id);
+    if (measure == measures.end() || measure->second.second >= dueBefore.at(id))
+      refuse(nameOf(id), " is read before it has been measured");
+    const Tensor &weight = layouts.tensors[layouts.tensors[table.tensor].base];
+    forEachHolder(id, [&](Rank rank, std::span<const Delivery> own) {
+      std::vector<Box> seen{measured(id)};
+      for (const Delivery &delivery : own)
+        seen.push_back(intersect(measured(delivery.move->source),
+                                 elementsOf(delivery.move->box, weight)));
+      if (!isCovered(elementsOf(table.box, weight), seen))
+        refuse("on rank ", rank, ", ", nameOf(id), " ", table.box,
+               " misses part of a block");
+    });
+  }
+
+  /// The weights that have been measured into a table, on all its ranks.
+  Box measured(Id table) const {
+    const Piece &weights = layouts.pieces[measures.at(table).first];
+    if (weights.ranks != layouts.pieces[table].ranks)
+      refuse(nameOf(table), " is not measured on all of its ranks");
+    return weights.box;
+  }
+
+  const Plan &plan;
+  const Layouts &layouts;
+  std::vector<ByRankSet<Delivery>> deliveries;
+  std::set<Id> mustMerge;
+  /// For each scale table, the train piece measured into it and the phase.
+  std::map<Id, std::pair<Id, size_t>> measures;
+  /// Phases before this one are known to be unpacked.
+  size_t settledBefore = 0;
+  /// For each workspace piece, the phase before which its writes must lie.
+  std::map<Id, size_t> dueBefore;
+};
+
+} // namespace
+
+void checkDeliveries(const Plan &plan) { DeliveryChecker(plan).run(); }
+
+} // namespace reshard

@@ -1,0 +1,26 @@
+// What no plan can beat, from the layouts and the cluster alone.
+
+#ifndef RESHARD_PASSES_COST_LOWERBOUND_H
+#define RESHARD_PASSES_COST_LOWERBOUND_H
+
+#include "runtime/plan/Cluster.h"
+#include "runtime/plan/Layouts.h"
+
+namespace reshard {
+
+struct LowerBound {
+  /// What ranks need and do not hold, summed, in the narrower of its two types.
+  int64_t bytes = 0;
+  /// The time that the busiest unavoidable cut takes.
+  double seconds = 0;
+  /// Such as `into host 3`.
+  std::string cut;
+};
+
+/// The cuts are: into and out of each rank, into and out of each host, out of
+/// all the trainer's hosts together, and each rank's writes to its own memory.
+LowerBound lowerBound(const Layouts &layouts, const Cluster &cluster);
+
+} // namespace reshard
+
+#endif // RESHARD_PASSES_COST_LOWERBOUND_H

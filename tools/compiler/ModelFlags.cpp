@@ -1,0 +1,130 @@
+#include "tools/compiler/ModelFlags.h"
+
+#include "dialect/Clusters.h"
+#include "dialect/Quantities.h"
+#include "runtime/plan/Error.h"
+#include "runtime/plan/Files.h"
+
+#include "llvm/ADT/StringExtras.h"
+
+namespace cl = llvm::cl;
+namespace fs = std::filesystem;
+
+namespace reshard::cli {
+namespace {
+
+/// Reads `none` or a list with commas.
+template <typename Enum>
+std::optional<std::vector<Enum>> listOf(const TextFlag &flag,
+                                        const char *otherwise = "none") {
+  if (!flag.given())
+    return std::nullopt;
+  std::vector<Enum> values;
+  if (flag.getValue() == "none")
+    return values;
+  for (llvm::StringRef word : llvm::split(flag.getValue(), ',')) {
+    std::optional<Enum> value = fromKeyword<Enum>(word.trim());
+    if (!value)
+      refuse(flag.spelling(), " lists '", word.str(), "'; expected ", otherwise,
+             ", or any of ", listChoices(keywords<Enum>()), " with commas");
+    values.push_back(*value);
+  }
+  return values;
+}
+
+} // namespace
+
+std::optional<int64_t> TextFlag::bytes() const {
+  if (!given())
+    return std::nullopt;
+  return parseBytes(getValue(), spelling());
+}
+
+std::optional<size_t>
+TextFlag::choice(std::span<const std::string_view> choices) const {
+  if (!given())
+    return std::nullopt;
+  auto found = std::ranges::find(choices, getValue());
+  if (found == choices.end())
+    refuse(spelling(), " is '", getValue(), "'; expected ",
+           listChoices(choices));
+  return found - choices.begin();
+}
+
+ModelFlags::ModelFlags(cl::SubCommand &command)
+    : model(cl::Positional, cl::desc("MODEL"), cl::sub(command),
+            cl::cat(flagCategory())),
+      train(command, "train", "layout", "The trainer's layout, as fsdp2:dp=8"),
+      placement(command, "placement", "colocated|separate",
+                "Whether the rollout shares the trainer's ranks (the default) "
+                "or follows them"),
+      staging(command, "staging", "size",
+              "The most staging memory on a rank (default 256MiB)"),
+      cluster(command, "cluster", "h100x8|file", "The machines to plan for"),
+      offload(command, "offload", "none|auto|kinds",
+              "What leaves the device for rollout: any of "
+              "grads,master,optimizer,weights"),
+      rolloutMemory(command, "rollout-memory", "resident|engine|managed",
+                    "Who owns the rollout's weights between rollouts"),
+      kvCache(command, "kv-cache", "size", "The KV cache on each rollout rank"),
+      reserve(command, "reserve", "size",
+              "Memory on each rank for other models and activations"),
+      deviceMemory(command, "device-memory", "size", "The limit for one rank"),
+      hostMemory(command, "host-memory", "size",
+                 "The limit on one host's pinned memory"),
+      trainState(command, "train-state", "none|kinds",
+                 "What the trainer has beside weights (default "
+                 "grads,master,optimizer)"),
+      strategy(command, "strategy", "overlap|gather",
+               "Send only overlaps (the default), or gather whole tensors"),
+      disable(command, "disable", "list",
+              "Optimisations to turn off: any of "
+              "balance,relay,collectives,merge") {}
+
+ImportRequest ModelFlags::request(const std::string &rollout) const {
+  if (!train.given())
+    throw UsageError("--train is missing; give a layout such as fsdp2:dp=8");
+  constexpr std::string_view placements[] = {"colocated", "separate"};
+  ImportRequest request{.train = train,
+                        .rollout = rollout,
+                        .placement = static_cast<Placement>(
+                            placement.choice(placements).value_or(0))};
+  if (model.empty()) {
+    if (!request.train.starts_with("file:") && !rollout.starts_with("file:"))
+      throw UsageError("MODEL is missing; give a config.json, its folder or a "
+                       "hub id");
+    return request;
+  }
+  std::error_code unknown;
+  fs::path path = model.getValue();
+  // The model's name is left to the config: with a path in it, the same input
+  // in two folders would give different plans.
+  request.config =
+      readFile(fs::is_directory(path, unknown) ? path / "config.json" : path);
+  if (request.config.empty())
+    refuse(path.string(), " is empty; expected a model's config.json");
+  return request;
+}
+
+CompileOptions ModelFlags::options() const {
+  CompileOptions options{.staging = staging.bytes(),
+                         .autoOffload = offload.getValue() == "auto",
+                         .kvCache = kvCache.bytes(),
+                         .reserve = reserve.bytes(),
+                         .deviceMemory = deviceMemory.bytes(),
+                         .hostMemory = hostMemory.bytes(),
+                         .trainState = listOf<StateKind>(trainState),
+                         .disabled = listOf<Optimization>(disable)};
+  if (cluster.given())
+    options.cluster = loadCluster(cluster);
+  if (!options.autoOffload)
+    options.offload = listOf<StateKind>(offload, "none, auto");
+  if (auto index = rolloutMemory.choice(keywords<RolloutMemory>()))
+    options.rolloutMemory = static_cast<RolloutMemory>(*index);
+  constexpr std::string_view strategies[] = {"overlap", "gather"};
+  if (auto index = strategy.choice(strategies))
+    options.gather = *index == 1;
+  return options;
+}
+
+} // namespace reshard::cli

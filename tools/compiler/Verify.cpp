@@ -1,0 +1,37 @@
+// `reshard verify`.
+
+#include "passes/check/Checker.h"
+#include "runtime/plan/PlanFile.h"
+#include "tools/compiler/Commands.h"
+
+#include <iostream>
+
+namespace cl = llvm::cl;
+
+namespace reshard::cli {
+namespace {
+
+cl::opt<std::string> planPath(cl::Positional, cl::Required, cl::desc("PLAN"),
+                              cl::sub(verifyCommand()),
+                              cl::cat(flagCategory()));
+cl::opt<bool> formatOnly("format-only",
+                         cl::desc("Only check that the file is a whole plan"),
+                         cl::sub(verifyCommand()), cl::cat(flagCategory()));
+
+} // namespace
+
+cl::SubCommand &verifyCommand() {
+  static cl::SubCommand command("verify", "Run the checker on a plan");
+  return command;
+}
+
+void runVerify() {
+  Plan plan = loadPlan(planPath.getValue());
+  if (formatOnly)
+    return;
+  checkPlan(plan);
+  std::cout << "ok: every rollout element is written once, from the right "
+               "source, within the memory limits\n";
+}
+
+} // namespace reshard::cli
