@@ -15,23 +15,44 @@ target_compile_options(ReshardCudaOnDouble PRIVATE -O1)
 set_source_files_properties(double/Launch.cpp PROPERTIES COMPILE_OPTIONS
   "-fno-strict-aliasing;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
 
-add_library(CudaCommonTests OBJECT DeviceTest.cpp KernelTest.cpp)
-target_link_libraries(CudaCommonTests PUBLIC ReshardCore CudaKit::Headers GTest::gmock)
-target_compile_options(CudaCommonTests PRIVATE -O0)
-add_library(CudaCopyBenchMain OBJECT CopyBench.cpp)
-target_link_libraries(CudaCopyBenchMain PUBLIC ReshardCore CudaKit::Headers)
-target_compile_options(CudaCopyBenchMain PRIVATE -O0)
+# Links the sources twice: <name>OnDouble runs anywhere, and <name> under `tools/dev gpu`.
+function(reshard_add_cuda_program name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
+  add_library(${name}Objects OBJECT ${ARG_SOURCES})
+  target_link_libraries(${name}Objects PUBLIC ReshardCore CudaKit::Headers GTest::gmock)
+  target_compile_options(${name}Objects PRIVATE -O0)
+  foreach(suffix "" OnDouble)
+    add_executable(${name}${suffix})
+    target_link_libraries(${name}${suffix} PRIVATE
+      ${name}Objects ${ARG_LIBRARIES} ReshardCuda${suffix})
+  endforeach()
+endfunction()
 
-reshard_add_unit_test(CudaTestsOnDouble
-  SOURCES OnDoubleTest.cpp LIBRARIES CudaCommonTests ReshardCudaOnDouble)
-add_executable(CudaCopyBenchOnDouble)
-target_link_libraries(CudaCopyBenchOnDouble PRIVATE CudaCopyBenchMain ReshardCudaOnDouble)
+reshard_add_cuda_program(CudaTests
+  SOURCES DeviceTest.cpp KernelTest.cpp LIBRARIES GTest::gmock_main)
+reshard_add_cuda_program(CudaConformance
+  SOURCES Conformance.cpp LIBRARIES ReshardConformance GTest::gmock_main)
+reshard_add_cuda_program(CudaCopyBench SOURCES CopyBench.cpp)
 
-# The same objects against NVIDIA's libraries. Every build links them; `tools/dev gpu` runs them.
-add_executable(CudaTests)
-target_link_libraries(CudaTests PRIVATE CudaCommonTests ReshardCuda GTest::gmock_main)
-add_executable(CudaCopyBench)
-target_link_libraries(CudaCopyBench PRIVATE CudaCopyBenchMain ReshardCuda)
+target_sources(CudaTestsOnDouble PRIVATE OnDoubleTest.cpp)
+target_compile_options(CudaTestsOnDouble PRIVATE -O0)
+add_test(NAME CudaTestsOnDouble COMMAND CudaTestsOnDouble)
+add_test(NAME CudaConformanceOnDouble COMMAND CudaConformanceOnDouble)
+
+foreach(seed 1 2 3)
+  add_test(NAME CudaConformanceSeed${seed}
+    COMMAND CudaConformanceOnDouble --gtest_filter=*/Transfer.*Staged*)
+  set_tests_properties(CudaConformanceSeed${seed} PROPERTIES ENVIRONMENT RESHARD_DOUBLE_SEED=${seed})
+endforeach()
+
+# Each of these passes only if the suite finds wrong weights, or the double a mismatch.
+foreach(fault DropPackWaits DropWireWaits DropUnpackWaits SwapSends)
+  add_test(NAME CudaConformanceCatches${fault}
+    COMMAND CudaConformanceOnDouble --gtest_filter=*/Transfer.Works*/Staged)
+  set_tests_properties(CudaConformanceCatches${fault} PROPERTIES
+    ENVIRONMENT RESHARD_DOUBLE_FAULT=${fault}
+    PASS_REGULAR_EXPRESSION "Value of: rollout.faults;meets a receive of")
+endforeach()
 
 list(JOIN RESHARD_CUDA_ARCHITECTURES "," architectures)
 add_test(NAME CudaKernelCode COMMAND ${CMAKE_COMMAND}

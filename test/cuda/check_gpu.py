@@ -21,11 +21,17 @@ SWITCHES = [
     ("switch: Qwen2.5-7B, fp32 -> bf16", "dense", 1),
     ("switch: 10,000 tensors of 1 MiB", "experts", 3),
 ]
+# CUDA never pulls and is blind to hosts, so the suite's other set-ups repeat these two.
+CONFORMANCE = {
+    "transfers over NCCL": "*/Transfer.*/Staged",
+    "transfers over NCCL and IPC": "*/Transfer.*/SplitStagedTwoHosts",
+    "binding and faults": "-*/Transfer.*",
+}
 
 
 class Checks:
-    def __init__(self, on_double):
-        self.on_double = on_double
+    def __init__(self, on_double, only):
+        self.on_double, self.only = on_double, only
         self.rows = []
         self.start = time.monotonic()
         folders = [PACKAGE.parent, ROOT / "test/python"]
@@ -92,8 +98,11 @@ class Checks:
         self.rows.append(("build", "passed", f"{time.monotonic() - self.start:.0f} s"))
         return True
 
+    def run_if_chosen(self, name, seconds, *command):
+        return self.run(name, seconds, *command) if self.only in name else None
+
     def test(self, name, seconds, *command):
-        if (output := self.run(name, seconds, *command)) is None:
+        if (output := self.run_if_chosen(name, seconds, *command)) is None:
             return
         passed = re.findall(r"PASSED  \] (\d+)|(\d+) passed", output)
         skipped = re.findall(r"SKIPPED \] (\d+) test|(\d+) skipped", output)
@@ -116,7 +125,9 @@ class Checks:
 
     def time_copies(self):
         mebibytes = "2" if self.on_double else "2048"
-        output = self.run("copy benchmark", 45, self.program("CudaCopyBench"), mebibytes)
+        output = self.run_if_chosen(
+            "pack, cast and host copy", 45, self.program("CudaCopyBench"), mebibytes
+        )
         for name, ours, ceiling in re.findall(r"(.+)\t(.+)\t(.+)", output or ""):
             detail = f"{float(ours):.1f} GB/s against {float(ceiling):.1f}"
             self.compare(name, float(ours) / float(ceiling), COPY_TARGETS[name.split()[0]], detail)
@@ -124,7 +135,9 @@ class Checks:
     def time_switches(self):
         for name, plan, target in SWITCHES:
             arguments = ["cpu", f"{plan}-small"] if self.on_double else ["cuda:0", plan]
-            output = self.run(name, 60, sys.executable, "test/cuda/bench_switch.py", *arguments)
+            output = self.run_if_chosen(
+                name, 60, sys.executable, "test/cuda/bench_switch.py", *arguments
+            )
             for ours, loop in re.findall(r"seconds: (\S+) (\S+)", output or ""):
                 detail = f"{float(ours) * 1e3:.1f} ms against {float(loop) * 1e3:.1f} for copy_"
                 self.compare(name, float(loop) / float(ours), target, detail)
@@ -138,7 +151,9 @@ class Checks:
         pytest = [sys.executable, "-m", "pytest", "test/python/test_cuda.py", "-k"]
         self.test("torch: one rank, and IPC", 90, *pytest, "not two_ranks and not two-ranks")
         self.test("torch: two NCCL ranks", 90, *pytest, "two_ranks or two-ranks")
-        self.test("conformance suite", TOTAL_SECONDS, self.program("CudaConformance"))
+        for name, pattern in CONFORMANCE.items():
+            suite = [self.program("CudaConformance"), f"--gtest_filter={pattern}"]
+            self.test(f"conformance: {name}", TOTAL_SECONDS, *suite)
 
     def table(self):
         width = max(len(name) for name, _, _ in self.rows)
@@ -156,13 +171,15 @@ def describe_gpus():
 def main():
     parser = argparse.ArgumentParser(prog="tools/dev gpu", description=__doc__)
     parser.add_argument("--double", action="store_true", help="rehearse with no GPU")
-    on_double = parser.parse_args().double
+    parser.add_argument("--only", default="", metavar="TEXT", help="rows whose names have TEXT")
+    options = parser.parse_args()
+    on_double = options.double
     if not BUNDLE.exists():
         sys.exit(f"{BUNDLE} is missing; make it with `tools/dev gpu-bundle` and bring it along")
     machine = "No GPU: the test double and the CPU, at tiny sizes" if on_double else describe_gpus()
     if not machine:
         sys.exit("nvidia-smi finds no GPU; `tools/dev gpu --double` rehearses without one")
-    checks = Checks(on_double)
+    checks = Checks(on_double, options.only)
     if checks.build():
         checks.run_all()
     print(f"\n{machine}\n\n{checks.table()}")

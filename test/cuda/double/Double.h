@@ -20,7 +20,8 @@ enum class Fault : uint8_t {
   LinkDown,
 };
 
-/// Settings and counters of this process.
+/// Settings and counters of this process. RESHARD_DOUBLE_SEED and
+/// RESHARD_DOUBLE_FAULT give the first settings.
 struct Controls {
   /// Chooses the order in which streams run.
   uint32_t seed = 0;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <thread>
 #include <vector>
 
@@ -11,8 +12,24 @@ namespace reshard::fake {
 
 using namespace std::chrono_literals;
 
+static Controls controlsFromEnvironment() {
+  auto variable = [](const char *name) {
+    const char *value = std::getenv(name);
+    return std::string(value ? value : "");
+  };
+  const std::map<std::string, Controls> faults = {
+      {"", {}},
+      {"DropPackWaits", {.fault = Fault::DropEventWaits, .faultyStream = 0}},
+      {"DropWireWaits", {.fault = Fault::DropEventWaits, .faultyStream = 1}},
+      {"DropUnpackWaits", {.fault = Fault::DropEventWaits, .faultyStream = 2}},
+      {"SwapSends", {.fault = Fault::SwapSends}}};
+  Controls result = faults.at(variable("RESHARD_DOUBLE_FAULT"));
+  result.seed = std::stoul("0" + variable("RESHARD_DOUBLE_SEED"));
+  return result;
+}
+
 Controls &controls() {
-  static Controls instance;
+  static Controls instance = controlsFromEnvironment();
   return instance;
 }
 
