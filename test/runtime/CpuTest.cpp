@@ -88,9 +88,10 @@ TEST(Cpu, ReachesPastTwoBillionElements) {
       for (int64_t at : markers)
         data[at] = std::byte(worker.rank == 0 ? at % 251 + 1 : 0);
       worker.options.plan = std::make_shared<Plan>(builder.plan);
-      (worker.rank == 0 ? worker.options.train : worker.options.rollout) = {
-          {{"huge", 0, U8, "", {rows.hi, cols.hi}}},
-          [&](size_t) { return data; }};
+      SideTensors &side =
+          worker.rank == 0 ? *worker.options.train : *worker.options.rollout;
+      side.tensors = {{"huge", 0, U8, "", {rows.hi, cols.hi}}};
+      side.addressOf = [data](size_t) { return data; };
       Executor(worker.options).run();
       for (int64_t at : markers)
         EXPECT_EQ(data[at], std::byte(at % 251 + 1));
