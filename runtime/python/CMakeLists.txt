@@ -3,6 +3,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 # pybind11 is the copy among torch's headers, so that torch's own objects can be passed in.
 Python_add_library(_C MODULE WITH_SOABI
   bindings/ExecutorBindings.cpp
+  bindings/MemoryBindings.cpp
   bindings/Module.cpp
   bindings/PlanBindings.cpp)
 target_link_libraries(_C PRIVATE

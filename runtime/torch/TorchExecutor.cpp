@@ -2,6 +2,7 @@
 
 #include "runtime/plan/PlanFile.h"
 #include "runtime/torch/TorchBackend.h"
+#include "runtime/torch/TorchMemory.h"
 
 #include <map>
 
@@ -168,6 +169,9 @@ std::byte *TorchExecutor::addressOf(Side side, size_t index) {
     refuseTensor(side, was.name, "is now ", tensor.scalar_type(), ' ',
                  tensor.sizes(), " with strides ", tensor.strides(),
                  ", which is not how it was bound; make a new executor");
+  if (side == Side::Train)
+    if (std::byte *copy = hostCopyOf(tensor))
+      return copy;
   if (tensor.numel() == 0 || !fitsInStorage(tensor))
     return nullptr;
   // Writing may first have to break a copy-on-write share.

@@ -28,6 +28,7 @@ std::optional<Error> toRefusal(py::handle error);
 
 void bindPlan(py::module_ &module);
 void bindExecutor(py::module_ &module);
+void bindMemory(py::module_ &module);
 
 } // namespace reshard::python
 

@@ -65,6 +65,7 @@ PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(translate);
   bindPlan(module);
   bindExecutor(module);
+  bindMemory(module);
 }
 
 } // namespace reshard::python

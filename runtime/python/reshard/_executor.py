@@ -13,8 +13,10 @@ import torch
 import torch.distributed as dist
 
 from reshard._errors import Error
+from reshard._memory_log import timed
 from reshard._native import _C
 from reshard._plan import Plan
+from reshard._switch import Switch
 from reshard._tensors import Side, Tensors, check_placements, local_tensor
 
 _DEFAULT_TIMEOUT = 300.0
@@ -40,7 +42,7 @@ class Executor:
     virtual pipeline chunks, or None in a process without that side. Ranks are those of the
     default process group, unless `group`, or `store` and `rank`, say otherwise. `name` keeps
     executors on one store apart, `replicas` picks the engines to sync, and `timeout` bounds
-    every wait, in seconds.
+    every wait, in seconds. `optimizer` and the engine's `hooks` serve `enter_rollout`.
     """
 
     def __init__(
@@ -49,6 +51,8 @@ class Executor:
         *,
         train: Side = None,
         rollout: Side = None,
+        optimizer: Any = None,
+        hooks: Any = None,
         group: dist.ProcessGroup | None = None,
         store: dist.Store | None = None,
         rank: int | None = None,
@@ -78,6 +82,8 @@ class Executor:
             engines = _engines(replicas)
             if transport not in ("auto", "collective"):
                 raise Error(f"transport is {transport!r}; expected 'auto' or 'collective'")
+            own_store = dist.PrefixStore(f"reshard/switch/{name}", self._store)
+            self._switch = Switch(layouts, own_store, self.rank, optimizer, hooks)
             for side, value in self._sides.items():
                 self._bound[side] = Tensors(value)
                 check_placements(self._bound[side], layouts.shard_corners(side, self.rank))
@@ -105,8 +111,44 @@ class Executor:
         `verify` compares digests of every source and destination afterwards, and `trace` fills
         `Stats.trace`.
         """
-        with self._running(version) as (number, refusal):
-            return self._stats(self._native.run(number, bool(verify), bool(trace), refusal))
+        with timed("run"), self._running(version) as (number, refusal):
+            stats = self._stats(self._native.run(number, bool(verify), bool(trace), refusal))
+        self._switch.after_update(self)
+        return stats
+
+    def enter_rollout(self, version: int | None = None, verify: bool = False) -> Stats:
+        """Offloads, moves the weights and wakes the engine, in the plan's order. Collective.
+
+        If it fails, it goes back to training before it raises.
+        """
+        return self._switch.enter(self, version, verify)
+
+    def exit_rollout(self) -> None:
+        """Puts the engine to sleep and reloads the trainer. It may be called again."""
+        self._switch.exit(self)
+
+    @contextlib.contextmanager
+    def rollout(self, version: int | None = None, verify: bool = False) -> Iterator[Stats]:
+        """Calls `enter_rollout`, and `exit_rollout` however the block ends."""
+        stats = self.enter_rollout(version, verify)
+        try:
+            yield stats
+        except BaseException as error:
+            self._switch.turn_back(self, error)
+            raise
+        self.exit_rollout()
+
+    @property
+    def phase(self) -> str:
+        """`rollout` from `enter_rollout` until `exit_rollout` has succeeded, and else `train`."""
+        return self._switch.phase
+
+    def process_group(self, axis: str) -> dist.ProcessGroup:
+        """This rank's group along an axis of the current phase's mesh, such as `tp`.
+
+        The first call for a group is collective over its members.
+        """
+        return self._switch.process_group(self, axis)
 
     @property
     def version(self) -> int | None:
@@ -117,6 +159,7 @@ class Executor:
         """Frees staging and connections. It waits for no peer, and may be called again."""
         self._version, self._handle = self.version, None
         self._sides, self._bound = {}, {}
+        self._switch.close()
 
     def __enter__(self) -> "Executor":
         return self
