@@ -140,7 +140,7 @@ class Entry:
     def _take_off(self, action: str, kind: str) -> None:
         self._trainer_ahead = True
         target = Residency.RELEASED if action == "release" else Residency.OFFLOADED
-        if not self._failure:
+        if not self._failure and self._undo.moved[kind]:
             with self._local(f"the {action} of {kind}"), timed(f"{action}_{kind}", self._phases):
                 move_out((held, target) for held in self._undo.moved[kind])
                 guard(self._state)

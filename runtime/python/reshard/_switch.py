@@ -138,7 +138,7 @@ class Switch:
 
     def _bring_back(self, undo: Undo) -> None:
         for action, kind in self._memory.exit:
-            if action in ("reload", "rebuild") and kind in undo.moved:
+            if action in ("reload", "rebuild") and undo.moved.get(kind):
                 with timed(f"{action}_{kind}"):
                     move_in(undo.moved[kind])
                 del undo.moved[kind]
