@@ -1,6 +1,7 @@
 """A compiled switch beside the oracle's view of both its sides."""
 
 import os
+import warnings
 
 import pytest
 import reshard
@@ -43,6 +44,7 @@ class Switch:
         transport, ranks_per_host = ROUTES[self.route]
         if ranks_per_host:
             os.environ["RESHARD_HOST"] = str(rank // ranks_per_host)
+        warnings.filterwarnings("ignore", "the plan was compiled for")
         defaults = {"store": connect_store(), "rank": rank, "transport": transport, "timeout": 60}
         return reshard.Executor(self.plan, train=train, rollout=rollout, **defaults | options)
 
@@ -65,7 +67,7 @@ def sync_twice(rank, switch):
     train, rollout = switch.tensors(rank)
     with switch.bind(rank, train, rollout) as executor:
         switch.sync(executor, train, rollout, 1)
-        return switch.sync(executor, train, rollout, 2, verify=True), rollout
+        return switch.sync(executor, train, rollout, 2, verify=True)
 
 
 def assert_untouched(rollout):

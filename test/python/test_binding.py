@@ -236,9 +236,9 @@ def train_with_fsdp(rank, switch):
                 model()
             assert not isinstance(next(model.parameters()), DTensor)
             executor.run()
-            now = {name: weight.full_tensor() for name, weight in model.state_dict().items()}
+            now = {name: weight.full_tensor() for name, weight in model.named_parameters()}
             assert not torch.equal(now[DOWN], wholes[DOWN])
-            assert_same(rollout, switch.rollout.shard({name: now[name] for name in wholes}, rank))
+            assert_same(rollout, switch.rollout.shard(now, rank))
 
 
 def test_fsdp2_left_unsharded(switch):

@@ -1,6 +1,7 @@
 """Runs a command on every rank: under torchrun, or in local processes."""
 
 import argparse
+import logging
 import os
 import socket
 import sys
@@ -77,6 +78,8 @@ def _start_local_ranks(function: Callable[..., None], ranks: int, device: str, a
     store = dist.TCPStore(
         "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+    # When one rank fails, torch reports stopping each of the others.
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     mp.set_forkserver_preload([function.__module__])
     try:
         mp.start_processes(
