@@ -5,6 +5,7 @@ option(RESHARD_COMPILER "Build the compiler, which needs LLVM and MLIR 22" ON)
 option(RESHARD_RUNTIME "Build the runtime" ON)
 option(RESHARD_TORCH "Build the LibTorch and Python layers of the runtime" ON)
 option(RESHARD_TESTS "Build the tests" OFF)
+option(RESHARD_FUZZ "Build the fuzzers, with Clang and its sanitizers" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -22,6 +23,12 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
 # Every include is spelled from the top, generated files too.
 include_directories(${PROJECT_SOURCE_DIR})
 include_directories(SYSTEM ${PROJECT_BINARY_DIR})
+
+if(RESHARD_FUZZ)
+  add_compile_options(-g1 -O1 -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all
+                      -fsanitize=fuzzer-no-link,address,undefined)
+  add_subdirectory(test/fuzz)
+endif()
 
 add_subdirectory(runtime)
 

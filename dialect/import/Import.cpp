@@ -169,7 +169,8 @@ Mesh importSide(const ImportRequest &request, const Model &model, Side side,
 
 Layouts importLayouts(const ImportRequest &request) {
   importer::Model model = importer::modelOf(request);
-  Layouts layouts{.model = request.modelName, .tensors = model.tensors};
+  Layouts layouts{.model = model.type.empty() ? "model" : model.type,
+                  .tensors = model.tensors};
   layouts.train = importer::importSide(request, model, Side::Train, layouts);
   layouts.rollout =
       importer::importSide(request, model, Side::Rollout, layouts);

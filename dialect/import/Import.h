@@ -16,9 +16,8 @@ struct ImportRequest {
   /// The text of a Hugging Face config.json. It may be empty when both layouts
   /// come from files.
   std::string config;
-  /// What to call the model in reports.
-  std::string modelName;
-  /// `name:key=value,...`.
+
+  /// `name:key=value,...`, or `file:PATH`.
   std::string train;
   std::string rollout;
   Placement placement = Placement::Colocated;

@@ -150,7 +150,7 @@ std::string tinyConfig(std::string_view type, std::string_view changes) {
 
 Layouts import(std::string config, std::string train, std::string rollout,
                Placement placement) {
-  return importLayouts({std::move(config), "test", std::move(train),
+  return importLayouts({std::move(config), std::move(train),
                         std::move(rollout), placement});
 }
 

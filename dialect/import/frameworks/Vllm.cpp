@@ -70,8 +70,8 @@ Mesh placeVllm(const Job &job) {
   EngineNames names{job.model.type == "qwen2_5_vl" ? "language_model." : "",
                     "fused_qkv_a_proj",
                     "qkv",
-                    {"", "routed_experts."}};
-  if (job.spec.choice("experts", {"flat", "routed"}) == "routed")
+                    {"routed_experts.", ""}};
+  if (job.spec.choice("experts", {"routed", "flat"}) == "flat")
     std::ranges::reverse(names.expertInfixes);
   Engine engine(job, names);
   // Data-parallel ranks differ only in their experts.
