@@ -78,12 +78,6 @@ std::string formatBytes(int64_t bytes) {
   return formatQuantity(static_cast<double>(bytes), binaryUnits);
 }
 
-std::string formatBytesAtLeast(int64_t bytes) {
-  constexpr int64_t mebibyte = 1 << 20;
-  return bytes < 1024 * mebibyte ? concat(bytes)
-                                 : concat(ceilDiv(bytes, mebibyte), "MiB");
-}
-
 std::string formatSeconds(double seconds) {
   return formatQuantity(seconds, timeUnits);
 }

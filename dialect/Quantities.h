@@ -19,9 +19,6 @@ double parseSeconds(std::string_view text, std::string_view what);
 /// Prints `1.50 GiB`.
 std::string formatBytes(int64_t bytes);
 
-/// Prints a size that parseBytes reads as `bytes` or just above it.
-std::string formatBytesAtLeast(int64_t bytes);
-
 /// Prints `18.2 ms`.
 std::string formatSeconds(double seconds);
 

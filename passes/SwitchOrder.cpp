@@ -103,15 +103,13 @@ std::vector<Action> orderWithinLimits(const Plan &plan,
     refuse("the switch pins ", formatBytes(found->peaks.pinnedPerHost),
            " on one host, over the limit of ", formatBytes(hostLimit),
            "; the least that works is --host-memory ",
-           formatBytesAtLeast(found->peaks.pinnedPerHost));
+           found->peaks.pinnedPerHost);
 
   const Candidate &best =
       *std::ranges::min_element(allowed, {}, &Candidate::deviceBytes);
-  std::string ways =
-      concat("--device-memory ", formatBytesAtLeast(best.deviceBytes()));
+  std::string ways = concat("--device-memory ", best.deviceBytes());
   if (!fitsHost(best))
-    ways += concat(" with --host-memory ",
-                   formatBytesAtLeast(best.peaks.pinnedPerHost));
+    ways += concat(" with --host-memory ", best.peaks.pinnedPerHost);
   if (std::ranges::any_of(all, [&](const Candidate &candidate) {
         return fitsDevice(candidate) && fitsHost(candidate);
       }))

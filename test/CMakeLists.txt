@@ -19,6 +19,7 @@ if(RESHARD_RUNTIME)
 endif()
 if(RESHARD_COMPILER)
   add_subdirectory(import)
+  add_subdirectory(passes)
 endif()
 
 if(TARGET ReshardTorch)

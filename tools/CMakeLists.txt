@@ -1,12 +1,21 @@
 add_executable(reshard-opt reshard-opt.cpp)
 target_link_libraries(reshard-opt PRIVATE ReshardPasses MLIROptLib)
 
+# The report page is compiled in, as a string literal.
+file(READ compiler/Page.html page)
+file(CONFIGURE OUTPUT compiler/Page.inc CONTENT "R\"html(@page@)html\"" @ONLY)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS compiler/Page.html)
+
 add_executable(reshard-compiler
   compiler/Compile.cpp
   compiler/Explain.cpp
+  compiler/Flags.cpp
   compiler/Main.cpp
   compiler/ModelFlags.cpp
+  compiler/Pictures.cpp
+  compiler/Provenance.cpp
   compiler/Report.cpp
+  compiler/Suggest.cpp
   compiler/Verify.cpp)
 target_link_libraries(reshard-compiler
   PRIVATE ReshardCost ReshardImport ReshardPasses)

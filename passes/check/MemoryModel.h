@@ -67,6 +67,11 @@ public:
   /// Every change in one rank's memory, from training to rollout.
   std::vector<MemoryState> timeline(Rank rank, std::span<const Action> enter);
 
+  /// The last of those.
+  MemoryState duringRollout(Rank rank, std::span<const Action> enter) {
+    return walk(rank, enter, /*everyRound=*/false).back();
+  }
+
   /// All that the rank ever holds, as if at once.
   const MemoryState &sizes(Rank rank) const { return everything[rank]; }
 

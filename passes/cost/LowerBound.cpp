@@ -121,14 +121,8 @@ public:
     cutRanks();
     cutHosts();
     cutTrainer();
-    std::vector<int64_t> written(layouts.worldSize);
-    for (const Buffer &buffer : layouts.buffers)
-      if (buffer.side == Side::Rollout)
-        for (Rank rank : layouts.rankSets[buffer.ranks])
-          written[rank] +=
-              buffer.members() * buffer.elements() * byteWidth(buffer.dtype);
-    consider(std::ranges::max(written), cluster.device.bandwidth,
-             "into device memory");
+    consider(std::ranges::max(rolloutBytesByRank(layouts)),
+             cluster.device.bandwidth, "into device memory");
     return bound;
   }
 
@@ -203,6 +197,16 @@ private:
 };
 
 } // namespace
+
+std::vector<int64_t> rolloutBytesByRank(const Layouts &layouts) {
+  std::vector<int64_t> written(layouts.worldSize);
+  for (const Buffer &buffer : layouts.buffers)
+    if (buffer.side == Side::Rollout)
+      for (Rank rank : layouts.rankSets[buffer.ranks])
+        written[rank] +=
+            buffer.members() * buffer.elements() * byteWidth(buffer.dtype);
+  return written;
+}
 
 LowerBound lowerBound(const Layouts &layouts, const Cluster &cluster) {
   return BoundFinder(layouts, cluster).run();

@@ -21,6 +21,9 @@ struct LowerBound {
 /// all the trainer's hosts together, and each rank's writes to its own memory.
 LowerBound lowerBound(const Layouts &layouts, const Cluster &cluster);
 
+/// The size of the rollout's weights on each rank.
+std::vector<int64_t> rolloutBytesByRank(const Layouts &layouts);
+
 } // namespace reshard
 
 #endif // RESHARD_PASSES_COST_LOWERBOUND_H

@@ -240,6 +240,7 @@ void timeSwitch(const Plan &plan, Simulation &simulation) {
       simulation.enterSeconds +=
           std::max(simulation.seconds, weightsOnHost ? weights : 0);
     }
+    simulation.actionEnds.push_back(simulation.enterSeconds);
   }
   for (Action action : plan.memory.exit)
     if (action.kind == ActionKind::Reload)

@@ -50,6 +50,8 @@ struct Simulation {
   /// engine's own waking and sleeping.
   double enterSeconds = 0;
   double exitSeconds = 0;
+  /// When each action of the way in ends.
+  std::vector<double> actionEnds;
   /// What holds the transfer up for longest, in total.
   StageCost bottleneck;
   std::vector<PhaseCost> phases;

@@ -3,28 +3,19 @@
 #ifndef RESHARD_TOOLS_COMPILER_COMMANDS_H
 #define RESHARD_TOOLS_COMPILER_COMMANDS_H
 
-#include "llvm/Support/CommandLine.h"
-
-#include <stdexcept>
+#include "tools/compiler/Flags.h"
 
 namespace reshard::cli {
-
-/// A command line that cannot mean anything, whatever the files hold.
-class UsageError : public std::runtime_error {
-public:
-  using std::runtime_error::runtime_error;
-};
-
-/// Keeps LLVM's own flags out of `--help`.
-llvm::cl::OptionCategory &flagCategory();
 
 llvm::cl::SubCommand &compileCommand();
 llvm::cl::SubCommand &verifyCommand();
 llvm::cl::SubCommand &explainCommand();
+llvm::cl::SubCommand &suggestCommand();
 
 void runCompile();
 void runVerify();
 void runExplain();
+void runSuggest();
 
 } // namespace reshard::cli
 

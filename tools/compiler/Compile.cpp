@@ -1,8 +1,8 @@
 // `reshard compile`.
 
-#include "runtime/plan/Error.h"
 #include "runtime/plan/Files.h"
 #include "runtime/plan/PlanFile.h"
+#include "tools/compiler/Commands.h"
 #include "tools/compiler/ModelFlags.h"
 
 namespace reshard::cli {
@@ -42,10 +42,7 @@ void runCompile() {
   bool emitsIR = emit.choice(kinds) == 1;
   if (!emitsIR && !output.given())
     throw UsageError("-o is missing; say where to write the plan");
-  std::error_code unknown;
-  if (std::filesystem::equivalent(flags.modelPath(), output.getValue(),
-                                  unknown))
-    refuse("-o ", output.getValue(), " would overwrite the input");
+  output.protect(flags.modelPath());
 
   CompileOptions options = flags.options();
   CompileInput input = readInput();

@@ -19,6 +19,7 @@ constexpr const char *overview = R"(usage: reshard COMMAND [OPTIONS]
   compile  turn a model and two layouts, or IR, into a checked plan
   verify   run the checker on a plan
   explain  say whether a plan fits, how long it takes, and why
+  suggest  rank the rollout layouts that go with a trainer's
   run      move a checkpoint with a plan and check the result
   bench    time a transition beside its baselines
 
@@ -42,7 +43,8 @@ int dispatch(int argc, char **argv) {
   }
   for (Command command : {Command{compileCommand(), runCompile},
                           Command{verifyCommand(), runVerify},
-                          Command{explainCommand(), runExplain}}) {
+                          Command{explainCommand(), runExplain},
+                          Command{suggestCommand(), runSuggest}}) {
     if (name != command.flags.getName().str())
       continue;
     cl::HideUnrelatedOptions(flagCategory(), command.flags);
@@ -63,12 +65,6 @@ int report(const char *message, int status) {
 }
 
 } // namespace
-
-cl::OptionCategory &flagCategory() {
-  static cl::OptionCategory category("reshard options");
-  return category;
-}
-
 } // namespace reshard::cli
 
 int main(int argc, char **argv) {

@@ -1,7 +1,6 @@
 #include "tools/compiler/ModelFlags.h"
 
 #include "dialect/Clusters.h"
-#include "dialect/Quantities.h"
 #include "runtime/plan/Error.h"
 #include "runtime/plan/Files.h"
 
@@ -34,26 +33,8 @@ std::optional<std::vector<Enum>> listOf(const TextFlag &flag,
 
 } // namespace
 
-std::optional<int64_t> TextFlag::bytes() const {
-  if (!given())
-    return std::nullopt;
-  return parseBytes(getValue(), spelling());
-}
-
-std::optional<size_t>
-TextFlag::choice(std::span<const std::string_view> choices) const {
-  if (!given())
-    return std::nullopt;
-  auto found = std::ranges::find(choices, getValue());
-  if (found == choices.end())
-    refuse(spelling(), " is '", getValue(), "'; expected ",
-           listChoices(choices));
-  return found - choices.begin();
-}
-
 ModelFlags::ModelFlags(cl::SubCommand &command)
-    : model(cl::Positional, cl::desc("MODEL"), cl::sub(command),
-            cl::cat(flagCategory())),
+    : model(command, "MODEL", cl::Optional),
       train(command, "train", "layout", "The trainer's layout, as fsdp2:dp=8"),
       placement(command, "placement", "colocated|separate",
                 "Whether the rollout shares the trainer's ranks (the default) "

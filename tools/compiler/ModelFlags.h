@@ -5,26 +5,9 @@
 
 #include "dialect/import/Import.h"
 #include "passes/Compiler.h"
-#include "tools/compiler/Commands.h"
+#include "tools/compiler/Flags.h"
 
 namespace reshard::cli {
-
-/// A flag that takes text, which is parsed later to give better messages.
-class TextFlag : public llvm::cl::opt<std::string> {
-public:
-  TextFlag(llvm::cl::SubCommand &command, llvm::StringRef name,
-           llvm::StringRef placeholder, llvm::StringRef help)
-      : opt(name, llvm::cl::value_desc(placeholder), llvm::cl::desc(help),
-            llvm::cl::sub(command), llvm::cl::cat(flagCategory())) {}
-
-  bool given() const { return getNumOccurrences() > 0; }
-  /// As typed, such as `--staging`.
-  std::string spelling() const { return "--" + ArgStr.str(); }
-
-  std::optional<int64_t> bytes() const;
-  /// The index of the value among `choices`.
-  std::optional<size_t> choice(std::span<const std::string_view> choices) const;
-};
 
 class ModelFlags {
 public:
@@ -38,7 +21,7 @@ public:
   CompileOptions options() const;
 
 private:
-  llvm::cl::opt<std::string> model;
+  Operand model;
   TextFlag train;
   TextFlag placement;
   TextFlag staging;

@@ -6,7 +6,6 @@
 #include "runtime/plan/Error.h"
 
 #include "llvm/Support/FormatVariadic.h"
-#include "llvm/Support/JSON.h"
 
 #include <iomanip>
 
@@ -146,8 +145,6 @@ private:
   std::ostringstream out;
 };
 
-json::Value text(std::string_view value) { return json::fixUTF8(value); }
-
 json::Array actionsAsJson(std::span<const Action> actions) {
   json::Array list;
   for (Action action : actions)
@@ -162,8 +159,8 @@ json::Array phasesAsJson(const Report &report) {
     json::Array tensors;
     for (const ScheduledTensor &tensor : report.tensors)
       if (tensor.phase == index)
-        tensors.push_back(
-            json::Object{{"name", text(tensor.name)}, {"bytes", tensor.bytes}});
+        tensors.push_back(json::Object{{"name", jsonText(tensor.name)},
+                                       {"bytes", tensor.bytes}});
     int64_t sends = 0;
     std::map<CollectiveKind, int64_t> collectives;
     for (const Step &step : phase.steps) {
@@ -218,19 +215,27 @@ std::string reportAsText(const Report &report) {
   return TextWriter(report).write();
 }
 
-std::string reportAsJson(const Report &report) {
+json::Value jsonText(std::string_view text) {
+  return json::isUTF8(text) ? std::string(text) : json::fixUTF8(text);
+}
+
+std::string printJson(const json::Value &value) {
+  return llvm::formatv("{0:2}\n", value);
+}
+
+json::Object reportAsJson(const Report &report) {
   const Plan &plan = report.plan;
   json::Object parts;
   for (int use = 0; use < numMemoryUses; ++use)
     parts[std::string(memoryUseName(static_cast<MemoryUse>(use)))] =
         report.memory.device.device[use];
-  json::Object root{
-      {"model", text(plan.layouts.model)},
-      {"train", text(plan.layouts.train.label)},
-      {"rollout", text(plan.layouts.rollout.label)},
+  return json::Object{
+      {"model", jsonText(plan.layouts.model)},
+      {"train", jsonText(plan.layouts.train.label)},
+      {"rollout", jsonText(plan.layouts.rollout.label)},
       {"train_ranks", plan.layouts.train.ranks},
       {"rollout_ranks", plan.layouts.rollout.ranks},
-      {"cluster", text(plan.cluster.name)},
+      {"cluster", jsonText(plan.cluster.name)},
       {"ranks", plan.layouts.worldSize},
       {"bytes_moved", report.traffic.bytesMoved},
       {"bytes_between_hosts", report.traffic.bytesBetweenHosts},
@@ -252,11 +257,11 @@ std::string reportAsJson(const Report &report) {
       {"lower_bound_seconds", report.bound.seconds},
       {"lower_bound_cut", report.bound.cut},
       {"gather_seconds", report.gatherSeconds},
-      {"bottleneck", text(resourceName(report.simulation.bottleneck.resource))},
+      {"bottleneck",
+       jsonText(resourceName(report.simulation.bottleneck.resource))},
       {"enter", actionsAsJson(plan.memory.enter)},
       {"exit", actionsAsJson(plan.memory.exit)},
       {"phases", phasesAsJson(report)}};
-  return llvm::formatv("{0:2}\n", json::Value(std::move(root)));
 }
 
 } // namespace reshard::cli

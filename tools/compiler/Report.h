@@ -8,6 +8,8 @@
 #include "passes/cost/Simulator.h"
 #include "passes/cost/Traffic.h"
 
+#include "llvm/Support/JSON.h"
+
 namespace reshard::cli {
 
 /// Rollout buffers of one name, as a phase writes them.
@@ -53,7 +55,11 @@ struct Report {
 std::string describe(Action action);
 
 std::string reportAsText(const Report &report);
-std::string reportAsJson(const Report &report);
+llvm::json::Object reportAsJson(const Report &report);
+
+/// Any bytes as a JSON string; names come from files.
+llvm::json::Value jsonText(std::string_view text);
+std::string printJson(const llvm::json::Value &value);
 
 } // namespace reshard::cli
 

@@ -11,12 +11,9 @@ namespace cl = llvm::cl;
 namespace reshard::cli {
 namespace {
 
-cl::opt<std::string> planPath(cl::Positional, cl::Required, cl::desc("PLAN"),
-                              cl::sub(verifyCommand()),
-                              cl::cat(flagCategory()));
-cl::opt<bool> formatOnly("format-only",
-                         cl::desc("Only check that the file is a whole plan"),
-                         cl::sub(verifyCommand()), cl::cat(flagCategory()));
+Operand planPath(verifyCommand(), "PLAN");
+Switch formatOnly(verifyCommand(), "format-only",
+                  "Only check that the file is a whole plan");
 
 } // namespace
 

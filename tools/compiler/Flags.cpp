@@ -1,0 +1,50 @@
+#include "tools/compiler/Flags.h"
+
+#include "dialect/Keywords.h"
+#include "dialect/Quantities.h"
+#include "runtime/plan/Error.h"
+
+#include <filesystem>
+
+namespace reshard::cli {
+
+llvm::cl::OptionCategory &flagCategory() {
+  static llvm::cl::OptionCategory category("reshard options");
+  return category;
+}
+
+void TextFlag::protect(const std::string &input) const {
+  std::error_code unknown;
+  if (std::filesystem::equivalent(input, getValue(), unknown))
+    refuse("writing ", getValue(), " would overwrite the input");
+}
+
+std::optional<int64_t> TextFlag::number(Range range) const {
+  if (!given())
+    return std::nullopt;
+  int64_t value = 0;
+  if (llvm::StringRef(getValue()).getAsInteger(10, value) ||
+      !range.contains(value))
+    refuse(spelling(), " is '", getValue(), "'; expected a number from ",
+           range.lo, " to ", range.hi - 1);
+  return value;
+}
+
+std::optional<int64_t> TextFlag::bytes() const {
+  if (!given())
+    return std::nullopt;
+  return parseBytes(getValue(), spelling());
+}
+
+std::optional<size_t>
+TextFlag::choice(std::span<const std::string_view> choices) const {
+  if (!given())
+    return std::nullopt;
+  auto found = std::ranges::find(choices, getValue());
+  if (found == choices.end())
+    refuse(spelling(), " is '", getValue(), "'; expected ",
+           listChoices(choices));
+  return found - choices.begin();
+}
+
+} // namespace reshard::cli
