@@ -131,16 +131,22 @@ def test_random_switches(seed):
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize(
-    ("train", "rollout", "options"),
+    ("train", "rollout", "options", "step"),
     [
-        ("fsdp2:dp=2", "vllm:replicas=4", {"placement": "separate"}),
-        ("fsdp2:dp=4", "hf:replicas=4", {}),
-        ("megatron:tp=2,pp=2", "vllm:tp=2,replicas=2", {"strategy": "gather"}),
+        ("fsdp2:dp=2", "vllm:replicas=4", {"placement": "separate"}, "sends"),
+        ("fsdp2:dp=4", "hf:replicas=4", {}, "all_gathers"),
+        ("megatron:tp=2,pp=2", "vllm:tp=2,replicas=2", {"strategy": "gather"}, "broadcasts"),
     ],
 )
-def test_relays_and_collectives(train, rollout, options, route):
+def test_relays_and_collectives(train, rollout, options, step, route):
     cluster = {"ranks_per_host": 2}
-    check(Switch(tiny_config(), train, rollout, route, staging="8KiB", cluster=cluster, **options))
+    switch = Switch(
+        tiny_config(), train, rollout, route, staging="8KiB", cluster=cluster, **options
+    )
+    report = switch.plan.explain()
+    assert any(phase[step] for phase in report["phases"])
+    assert report["bytes_between_hosts"] < report["bytes_moved"]
+    check(switch)
 
 
 def awkward_values(dtype, count):
