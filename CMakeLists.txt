@@ -6,6 +6,7 @@ option(RESHARD_RUNTIME "Build the runtime" ON)
 option(RESHARD_TORCH "Build the LibTorch and Python layers of the runtime" ON)
 option(RESHARD_TESTS "Build the tests" OFF)
 option(RESHARD_FUZZ "Build the fuzzers, with Clang and its sanitizers" OFF)
+set(RESHARD_SANITIZE "" CACHE STRING "Sanitizers to build with, as address,undefined or thread")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -20,6 +21,10 @@ endif()
 
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
                     "$<$<COMPILE_LANGUAGE:CXX>:-Wno-missing-field-initializers>")
+if(RESHARD_SANITIZE)
+  add_compile_options(-fsanitize=${RESHARD_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=${RESHARD_SANITIZE})
+endif()
 # Every include is spelled from the top, generated files too.
 include_directories(${PROJECT_SOURCE_DIR})
 include_directories(SYSTEM ${PROJECT_BINARY_DIR})
