@@ -7,6 +7,12 @@
 if(LibTorch_LIBRARY_DIR)
   get_filename_component(wheels ${LibTorch_LIBRARY_DIR}/../../nvidia ABSOLUTE)
   set(CudaKit_WHEELS ${wheels}/cu13 ${wheels}/nccl)
+  # Beside any other torch, nothing would have loaded them when the package is imported.
+  set(torchRequirement CudaKit_TORCH_FOR_CUDA_13)
+  if(EXISTS ${LibTorch_LIBRARY_DIR}/libc10_cuda.so)
+    file(STRINGS ${LibTorch_LIBRARY_DIR}/libc10_cuda.so CudaKit_TORCH_FOR_CUDA_13
+         REGEX "^libcudart\\.so\\.13$" LIMIT_COUNT 1)
+  endif()
 endif()
 
 find_program(CudaKit_NVCC nvcc
@@ -29,10 +35,10 @@ endif()
 include(FindPackageHandleStandardArgs)
 find_package_handle_standard_args(CudaKit
   REQUIRED_VARS CudaKit_NVCC CudaKit_INCLUDE_DIR CudaKit_NVTX_INCLUDE_DIR
-                CudaKit_NCCL_INCLUDE_DIR CudaKit_RUNTIME CudaKit_NCCL
+                CudaKit_NCCL_INCLUDE_DIR CudaKit_RUNTIME CudaKit_NCCL ${torchRequirement}
   VERSION_VAR CudaKit_VERSION
   REASON_FAILURE_MESSAGE
-  "install CUDA 13 and NCCL, or the wheels in tools/requirements-cuda.txt beside torch")
+  "beside a torch for CUDA 13, run: pip install 'cuda-toolkit[cccl,crt,nvcc,nvvm]'")
 
 if(CudaKit_FOUND AND NOT TARGET CudaKit::Headers)
   add_library(CudaKit::Headers INTERFACE IMPORTED GLOBAL)

@@ -6,8 +6,9 @@ namespace reshard {
 
 std::shared_ptr<Device> makeCudaDevice(int ordinal) {
   refuse("the tensors are on cuda:", ordinal,
-         ", but reshard was built without CUDA; build it again with CUDA 13's "
-         "nvcc on PATH and -DRESHARD_CUDA=ON");
+         ", but reshard was built without CUDA; beside a torch for CUDA 13, "
+         "run `pip install 'cuda-toolkit[cccl,crt,nvcc,nvvm]'` and build "
+         "reshard again");
 }
 
 Backend makeCudaBackend(int ordinal) { return {makeCudaDevice(ordinal), {}}; }

@@ -1,3 +1,6 @@
+reshard_add_unit_test(NoCudaTests
+  SOURCES NoCudaTest.cpp ${PROJECT_SOURCE_DIR}/runtime/cuda/NoCuda.cpp LIBRARIES ReshardCore)
+
 if(NOT RESHARD_CUDA)
   return()
 endif()
@@ -58,3 +61,7 @@ list(JOIN RESHARD_CUDA_ARCHITECTURES "," architectures)
 add_test(NAME CudaKernelCode COMMAND ${CMAKE_COMMAND}
   -DOBJECT=${PROJECT_BINARY_DIR}/runtime/cuda/CopyKernel.o -DARCHITECTURES=${architectures}
   -P ${CMAKE_CURRENT_SOURCE_DIR}/CheckKernel.cmake)
+
+add_test(NAME CudaWithoutAGpu COMMAND CudaCopyBench 2)
+set_tests_properties(CudaWithoutAGpu PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1
+  PASS_REGULAR_EXPRESSION "cuda:0 cannot be used: .*; it needs a GPU and a driver")

@@ -1,5 +1,6 @@
 // What only the double can see or stage: counts of calls, and faults.
 
+#include "runtime/cuda/CopyKernel.h"
 #include "runtime/cuda/CudaBackend.h"
 #include "runtime/cuda/Waves.h"
 #include "test/cuda/DeviceBytes.h"
@@ -9,6 +10,7 @@
 #include <barrier>
 #include <gmock/gmock.h>
 #include <numeric>
+#include <sys/mman.h>
 
 namespace reshard::test {
 namespace {
@@ -266,6 +268,28 @@ TEST_F(OnDoubleTest, TheDoubleRefusesSizesThatDisagree) {
       EXPECT_THROW(self.run({{}, {&receive, 1}, {}}, 0.1), Error);
     }
   });
+}
+
+// Only the last block runs, so only its pages are touched.
+TEST(KernelBodyTest, CountsPastFourBillionElements) {
+  constexpr int64_t rows = 65537, cols = 65536, bytes = rows * cols;
+  auto *memory = static_cast<std::byte *>(
+      mmap(nullptr, 2 * bytes + 1, PROT_READ | PROT_WRITE,
+           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  ASSERT_NE(memory, MAP_FAILED);
+  for (int misalignment : {0, 1}) {
+    Copy copy{.shape = {1, rows, cols},
+              .source = {0, 0, {0, cols, 1}},
+              .target = {0, bytes + misalignment, {0, cols, 1}}};
+    int64_t tile = cuda::tileElements(copy), firstTile = 0;
+    std::fill_n(memory + bytes - tile, tile, std::byte(7 + misalignment));
+    for (int thread = 0; thread < cuda::blockThreads; ++thread)
+      cuda::runCopyThread({&copy, &firstTile, nullptr, &memory, 1},
+                          bytes / tile - 1, thread);
+    std::byte *end = memory + copy.target.offset + bytes;
+    EXPECT_EQ(Bytes(end - tile, end), filled(tile, 7 + misalignment));
+  }
+  munmap(memory, 2 * bytes + 1);
 }
 
 TEST(WavesTest, BothEndsAgreeAndGroupsStayBounded) {

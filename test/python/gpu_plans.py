@@ -11,7 +11,7 @@ from oracle import tiny_config
 
 MODELS = Path(__file__).parent.parent / "models"
 TINY = tiny_config(vocab_size=130, hidden_size=64, intermediate_size=96)
-FP32, BF16 = "fsdp2:dtype=fp32", "vllm:dtype=bf16"
+FP32, BF16 = "fsdp2:dtype=float32", "vllm:dtype=bfloat16"
 
 
 def _experts(layers, experts, hidden):
@@ -29,7 +29,7 @@ def _experts(layers, experts, hidden):
 # By name: the model, both layouts, and other options.
 PLANS = {
     "one-rank": (TINY, FP32, BF16, {"staging": 4096}),
-    "two-ranks": (TINY, "fsdp2:dp=2,dtype=fp32", "vllm:tp=2", {"staging": 4096}),
+    "two-ranks": (TINY, "fsdp2:dp=2,dtype=float32", "vllm:tp=2", {"staging": 4096}),
     "managed": (TINY, FP32, BF16, {"offload": "weights", "rollout_memory": "managed"}),
     "dense": (MODELS / "Qwen2.5-7B.json", FP32, BF16, {}),
     "dense-small": (TINY, FP32, BF16, {}),
