@@ -23,9 +23,10 @@ SWITCHES = [
 ]
 # CUDA never pulls and is blind to hosts, so the suite's other set-ups repeat these two.
 CONFORMANCE = {
+    "compiled plans, FP8 and LoRA": "*/Compiled.*/Staged",
     "transfers over NCCL": "*/Transfer.*/Staged",
     "transfers over NCCL and IPC": "*/Transfer.*/SplitStagedTwoHosts",
-    "binding and faults": "-*/Transfer.*",
+    "binding and faults": "-*/Transfer.*:*/Compiled.*",
 }
 
 
@@ -37,7 +38,8 @@ class Checks:
         folders = [PACKAGE.parent, ROOT / "test/python"]
         self.environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(str, folders)),
-            "RESHARD_TEST_PLANS": str(BUNDLE / "plans"),
+            "RESHARD_TEST_PLANS": str(BUNDLE / "conformance-plans"),
+            "RESHARD_GPU_PLANS": str(BUNDLE / "gpu-plans"),
             "RESHARD_REHEARSE": "1" if on_double else "",
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",

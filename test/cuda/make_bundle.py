@@ -32,10 +32,10 @@ def main():
     (BUNDLE / "flatc").write_text(FLATC)
     (BUNDLE / "flatc").chmod(0o755)
 
-    shutil.copytree(BUILD / "test/runtime/plans", BUNDLE / "plans")
-    (BUNDLE / "plans/torch").mkdir()
+    shutil.copytree(BUILD / "test/runtime/plans", BUNDLE / "conformance-plans")
+    (BUNDLE / "gpu-plans").mkdir()
     for name in gpu_plans.PLANS:
-        gpu_plans.load(name).save(gpu_plans.path_in(BUNDLE / "plans", name))
+        gpu_plans.load(name).save(BUNDLE / "gpu-plans" / f"{name}.rplan")
     size = sum(path.stat().st_size for path in BUNDLE.rglob("*") if path.is_file())
     print(f"{BUNDLE}: {size / 2**20:.1f} MiB")
 

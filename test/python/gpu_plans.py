@@ -1,6 +1,6 @@
 """The plans that the GPU tests and benchmarks run.
 
-A machine with no compiler reads them from the folder that RESHARD_TEST_PLANS names.
+A machine with no compiler reads them from the folder that RESHARD_GPU_PLANS names.
 """
 
 import os
@@ -38,12 +38,8 @@ PLANS = {
 }
 
 
-def path_in(folder, name):
-    return Path(folder) / "torch" / f"{name}.rplan"
-
-
 def load(name):
-    if folder := os.environ.get("RESHARD_TEST_PLANS"):
-        return reshard.Plan.load(path_in(folder, name))
+    if folder := os.environ.get("RESHARD_GPU_PLANS"):
+        return reshard.Plan.load(Path(folder) / f"{name}.rplan")
     model, train, rollout, options = PLANS[name]
     return reshard.compile(model, train=train, rollout=rollout, **options)
