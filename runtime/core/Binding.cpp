@@ -231,6 +231,15 @@ void Binding::load() {
   program = device->prepare(std::move(schedule.table));
   for (int32_t base : {stagingBase, workspaceBase})
     program->setBase(base, bases[base]);
+  // An address that is not to be had yet is for the run to refuse.
+  if (train && !readers.empty())
+    refusalOf([&] { announcePulls(); });
+}
+
+void Binding::announcePulls() {
+  for (const Slot &slot : train->table.slots)
+    if (std::byte *at = slot.bytes ? train->addressOf(slot.tensor) : nullptr)
+      device->expectPulls(at, slot.bytes);
 }
 
 void Binding::compareHosts() {

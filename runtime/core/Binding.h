@@ -77,6 +77,7 @@ private:
   void findOrigins();
   void connect(const TransportFactory &factory);
   void load();
+  void announcePulls();
   void compareHosts();
   void publish();
   void abandon(const Error &cause) noexcept;

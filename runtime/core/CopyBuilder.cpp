@@ -90,30 +90,31 @@ WorkspaceMap::WorkspaceMap(const Layouts &layouts, Rank rank) {
   }
 }
 
+bool splitsExperts(const Layouts &layouts, const Move &move) {
+  return layouts.bufferOf(layouts.pieces[move.source]).perExpert() ||
+         layouts.bufferOf(layouts.pieces[move.target]).perExpert();
+}
+
 void cutSlice(const Layouts &layouts, const Slice &slice, Range window,
               std::vector<Fragment> &fragments) {
   const Move &move = *slice.move;
   int64_t width = byteWidth(move.wire);
   Range bytes = intersect(slice.bytes, window);
-  auto splitsExperts = [&](Id piece) {
-    return layouts.bufferOf(layouts.pieces[piece]).perExpert();
-  };
   const Box &whole = slice.box;
   std::array sizes{whole[Expert].size(), whole[Row].size(), whole[Col].size()};
   std::array<Range, copyDims> ranges;
-  forEachBox({(bytes.lo - slice.bytes.lo) / width,
-              (bytes.hi - slice.bytes.lo) / width},
-             sizes, splitsExperts(move.source) || splitsExperts(move.target),
-             ranges, [&](int64_t position) {
-               Box box = whole;
-               for (int axis = 0; axis < copyDims; ++axis) {
-                 int64_t corner = whole[Expert + axis].lo;
-                 box[Expert + axis] = {corner + ranges[axis].lo,
-                                       corner + ranges[axis].hi};
-               }
-               fragments.push_back(
-                   {&move, box, slice.bytes.lo + position * width});
-             });
+  forEachBox(
+      {(bytes.lo - slice.bytes.lo) / width,
+       (bytes.hi - slice.bytes.lo) / width},
+      sizes, splitsExperts(layouts, move), ranges, [&](int64_t position) {
+        Box box = whole;
+        for (int axis = 0; axis < copyDims; ++axis) {
+          int64_t corner = whole[Expert + axis].lo;
+          box[Expert + axis] = {corner + ranges[axis].lo,
+                                corner + ranges[axis].hi};
+        }
+        fragments.push_back({&move, box, slice.bytes.lo + position * width});
+      });
 }
 
 Operand CopyBuilder::operandOf(const Piece &piece, const Box &box,

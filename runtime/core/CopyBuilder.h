@@ -42,6 +42,9 @@ struct Fragment {
   int64_t bytes() const { return box.volume() * byteWidth(move->wire); }
 };
 
+/// Whether either end of a move has a tensor for each expert.
+bool splitsExperts(const Layouts &layouts, const Move &move);
+
 /// Appends the fragments of the bytes of `slice` that lie in `window`.
 void cutSlice(const Layouts &layouts, const Slice &slice, Range window,
               std::vector<Fragment> &fragments);

@@ -117,6 +117,8 @@ public:
   /// Lets the user's other processes read this one's memory for as long as the
   /// result lives. Returns null if the device never pulls.
   virtual std::shared_ptr<void> allowPulls() { return nullptr; }
+  /// A hint, given when binding, that other processes will read this range.
+  virtual void expectPulls(const std::byte * /*address*/, int64_t /*bytes*/) {}
   /// Whether copies can read process `pid`, tried on a word that it holds.
   virtual bool canPull(int32_t /*pid*/, const std::byte * /*address*/,
                        uint64_t /*expected*/) {

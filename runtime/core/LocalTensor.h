@@ -35,9 +35,9 @@ struct LocalTensor {
 struct SideTensors {
   std::vector<LocalTensor> tensors;
   /// Where the first element of `tensors[index]` is now, or null if its memory
-  /// is released. A train tensor may answer with its host copy. Asked at the
-  /// start of every run and after RunOptions::allocate. If it throws an Error
-  /// at the start, all ranks refuse the run.
+  /// is released. A train tensor may answer with its host copy. Asked when
+  /// binding, at the start of every run and after RunOptions::allocate. If it
+  /// throws an Error at the start, all ranks refuse the run.
   std::function<std::byte *(size_t index)> addressOf;
 };
 

@@ -15,6 +15,16 @@ bool isVerbatim(const Copy &copy, int64_t bytes) {
          copy.source.strides[2] == width && copy.target.strides[2] == width;
 }
 
+/// About the most copies that a stream can become: one for each tensor that a
+/// move touches, and a few more wherever a window ends.
+int64_t estimateCopies(const Layouts &layouts, const Stream &stream) {
+  int64_t count = 4 * (streamBytes(stream.moves) / stream.window);
+  for (const Move &move : stream.moves)
+    count += move.box[Layer].size() *
+             (splitsExperts(layouts, move) ? move.box[Expert].size() : 1);
+  return count;
+}
+
 /// Turns the round of each slot into that of each storage.
 template <typename Better>
 std::vector<StorageUse>
@@ -71,6 +81,7 @@ private:
   Range addMessages(std::span<const Hop> hops, int64_t round,
                     const Shortcuts &shortcuts);
   void addSteps(const PhasePart &part, int64_t round);
+  void reserveCopies();
   void addPhase(int32_t index);
   void formBatches();
   Id addBatch(std::span<const Copy> copies);
@@ -249,6 +260,21 @@ void Expander::addSteps(const PhasePart &part, int64_t index) {
   round.inPlace.hi = std::ssize(schedule.inPlace);
 }
 
+/// Growing the table by doubling would take as long as filling it. What is
+/// reserved and never touched costs no memory.
+void Expander::reserveCopies() {
+  int64_t count = 1;
+  for (size_t index = 0; index < plan.phases.size(); ++index) {
+    const std::vector<Stream> &streams = plan.phases[index].streams;
+    for (const Outgoing &outgoing : holdings.parts[index].outgoing)
+      count += estimateCopies(layouts, streams[outgoing.stream]);
+    for (const Incoming &incoming : holdings.parts[index].incoming)
+      count += estimateCopies(layouts, streams[incoming.stream]);
+  }
+  schedule.table.copies.reserve(count);
+  keys.reserve(count);
+}
+
 void Expander::addPhase(int32_t index) {
   const PhasePart &part = holdings.parts[index];
   phase = &plan.phases[index];
@@ -325,6 +351,7 @@ Schedule Expander::run() {
   if (holdings.writes(Side::Rollout))
     firstWrites.assign(holdings.rollout.table->size(), rounds);
 
+  reserveCopies();
   for (int32_t index = 0; index < std::ssize(plan.phases); ++index)
     addPhase(index);
   formBatches();

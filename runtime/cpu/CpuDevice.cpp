@@ -187,6 +187,10 @@ double CpuDevice::secondsBetween(Event &first, Event &second) {
 
 std::shared_ptr<void> CpuDevice::allowPulls() { return permitPulls(); }
 
+void CpuDevice::expectPulls(const std::byte *address, int64_t bytes) {
+  useHugePages(address, bytes);
+}
+
 bool CpuDevice::canPull(int32_t pid, const std::byte *address,
                         uint64_t expected) {
   return probePull(pid, address, expected);

@@ -36,6 +36,7 @@ public:
   void leadCaller(CallerStream, Event &) override {}
 
   std::shared_ptr<void> allowPulls() override;
+  void expectPulls(const std::byte *address, int64_t bytes) override;
   bool canPull(int32_t pid, const std::byte *address,
                uint64_t expected) override;
 

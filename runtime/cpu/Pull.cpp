@@ -4,8 +4,10 @@
 
 #include <fstream>
 #include <mutex>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/uio.h>
+#include <unistd.h>
 
 namespace reshard {
 namespace {
@@ -17,6 +19,11 @@ constexpr int64_t maxRanges = 1024;
 /// The kernel pins the pages of each remote range by itself, which costs about
 /// as much as copying this many bytes. Smaller gaps are read and dropped.
 constexpr int64_t cheapGap = 1024;
+
+constexpr uintptr_t hugePage = uintptr_t{2} << 20;
+constexpr size_t smallPage = 4096;
+/// MADV_COLLAPSE, which older headers lack. Kernels before 6.1 refuse it.
+constexpr int adviseCollapse = 25;
 
 /// Rows of `bytes` each, `stride` apart.
 struct Rows {
@@ -135,6 +142,21 @@ bool probePull(int32_t pid, const std::byte *address, uint64_t expected) {
   iovec remote{const_cast<std::byte *>(address), sizeof word};
   process_vm_readv(pid, &local, 1, &remote, 1, 0);
   return word == expected;
+}
+
+void useHugePages(const std::byte *address, int64_t bytes) {
+  if (getpagesize() != smallPage)
+    return;
+  auto start = reinterpret_cast<uintptr_t>(address);
+  for (uintptr_t at = start - start % hugePage; at < start + bytes;
+       at += hugePage) {
+    // Where a small page is absent, a huge one would take more memory.
+    auto *page = reinterpret_cast<void *>(at);
+    unsigned char present[hugePage / smallPage];
+    if (mincore(page, hugePage, present) == 0 &&
+        std::ranges::all_of(present, [](unsigned char bit) { return bit & 1; }))
+      madvise(page, hugePage, adviseCollapse);
+  }
 }
 
 std::shared_ptr<void> permitPulls() { return std::make_shared<Permit>(); }

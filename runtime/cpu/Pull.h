@@ -22,6 +22,10 @@ bool probePull(int32_t pid, const std::byte *address, uint64_t expected);
 /// lifts that rule. The kernel's own check, for the same user, still holds.
 std::shared_ptr<void> permitPulls();
 
+/// Has the kernel back the range with huge pages where it can. A pull pins and
+/// copies page by page, and over small ones that takes up to twice as long.
+void useHugePages(const std::byte *address, int64_t bytes);
+
 } // namespace reshard
 
 #endif // RESHARD_RUNTIME_CPU_PULL_H
