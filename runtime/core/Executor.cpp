@@ -186,6 +186,12 @@ bool Executor::weightsIntact() const { return impl->intact; }
 
 bool Executor::pulls() const { return impl->binding && impl->binding->pulls; }
 
+int64_t Executor::deviceBytes() const {
+  auto size = [](const auto &memory) { return memory ? memory->size() : 0; };
+  const std::optional<Binding> &binding = impl->binding;
+  return binding ? size(binding->staging) + size(binding->workspace) : 0;
+}
+
 const std::vector<std::string> &Executor::warnings() const {
   static const std::vector<std::string> none;
   return impl->binding ? impl->binding->warnings : none;

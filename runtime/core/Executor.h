@@ -120,6 +120,8 @@ public:
   bool weightsIntact() const;
   /// Whether same-host streams are read straight from their origin's tensors.
   bool pulls() const;
+  /// The device memory that it holds: this rank's staging, and workspace.
+  int64_t deviceBytes() const;
   /// What the user should hear about the binding.
   const std::vector<std::string> &warnings() const;
 

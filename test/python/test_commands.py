@@ -86,6 +86,8 @@ def test_bench(model, layouts):
     assert report["methods"].keys() == {"reshard", "p2p", "gather", "floor"}
     assert all(method["seconds"] > 0 for method in report["methods"].values())
     assert 0 < report["bytes_moved"] <= report["rollout_bytes"]
+    assert report["offload"]["methods"].keys() == {"reshard", "per_tensor", "copy"}
+    assert 0 < report["peak"]["measured_bytes"] <= report["peak"]["planned_bytes"]
 
 
 def test_demo_without_a_hub(tmp_path):

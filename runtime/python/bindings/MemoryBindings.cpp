@@ -157,6 +157,9 @@ static void bindSwitch(py::module_ &module) {
           "exit", [](const MemoryPlan &plan) { return named(plan.exit); });
   module.def("transfer", transfer);
   module.def("agree", agree);
+  module.def("device_bytes", [](TorchExecutor &executor) {
+    return executor.core().deviceBytes();
+  });
   module.def("holds", [](TorchExecutor &executor, std::string_view side) {
     return executor.core().holds(toSide(side));
   });

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from reshard._baselines import Floor, Gather, PointToPoint, Workload
+from reshard._bench_memory import bench_memory, format_memory
 from reshard._compile import compile
 from reshard._errors import Error
 from reshard._executor import Executor
@@ -52,17 +53,29 @@ def main(argv: list[str]) -> int:
     for name in ("placement", "staging", "cluster"):
         parser.add_argument(f"--{name}", help="as for `reshard compile`")
     parser.add_argument("--repeats", type=_count, default=7, help="timed runs of each (default 7)")
-    parser.add_argument("--skip", action="append", default=[], choices=list(_BASELINES))
+    parser.add_argument("--skip", action="append", default=[], choices=[*_BASELINES, "memory"])
+    parser.add_argument(
+        "--cycles",
+        type=_count,
+        default=10,
+        help="offloads over which growth is measured (default 10)",
+    )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     add_rank_options(parser)
     options = parser.parse_args(argv)
 
     names = ("train", "rollout", "placement", "staging", "cluster")
-    plan = compile(options.model, **{k: v for k in names if (v := getattr(options, k)) is not None})
+    flags = {name: getattr(options, name) for name in names}
+    plan = compile(options.model, **flags)
     layouts = _C.Plan(plan.data)
     if any(tensor.role != "weight" for tensor in layouts.tensors()):
         raise Error("the baselines neither quantise nor merge LoRA; try the layouts without those")
-    launch(_bench_rank, layouts.world_size, options.device, plan, options)
+    managed = None
+    if "memory" not in options.skip:
+        managed = compile(
+            options.model, **flags, offload="weights", rollout_memory="managed", train_state="none"
+        )
+    launch(_bench_rank, layouts.world_size, options.device, plan, managed, options)
     return 0
 
 
@@ -125,7 +138,9 @@ def _bench_switch(plan: Plan, work: Workload, options: argparse.Namespace) -> di
     return {"bytes_moved": sum(from_all_ranks(received)), "methods": results}
 
 
-def _bench_rank(device: torch.device, plan: Plan, options: argparse.Namespace) -> None:
+def _bench_rank(
+    device: torch.device, plan: Plan, managed: Plan | None, options: argparse.Namespace
+) -> None:
     layouts = _C.Plan(plan.data)
     work = _make_workload(layouts, device)
     report = {
@@ -140,6 +155,9 @@ def _bench_rank(device: torch.device, plan: Plan, options: argparse.Namespace) -
         "rollout_bytes": sum(from_all_ranks(sum(t.nbytes for t in each_tensor(work.rollout)))),
         **_bench_switch(plan, work, options),
     }
+    if managed is not None:
+        work.rollout.clear()
+        report |= bench_memory(managed, list(each_tensor(work.train)), device, options)
     if dist.get_rank() == 0:
         print(json.dumps(report, indent=2) if options.json else _format(report))
 
@@ -161,4 +179,6 @@ def _format(report: dict[str, Any]) -> str:
         )
     if compared := [name for name in _BASELINES if name in report["methods"]]:
         lines += ["", f"reshard's weights equal those of {' and '.join(compared)}, bit for bit."]
+    if "offload" in report:
+        lines += format_memory(report)
     return "\n".join(lines)

@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _world
 
 from reshard._errors import Error
 from reshard._native import _C
@@ -28,8 +29,8 @@ class RandomStates:
     def __init__(self, *seed_parts: int) -> None:
         digest = hashlib.blake2b(repr(seed_parts).encode(), digest_size=8).digest()
         self._seed = int.from_bytes(digest, "little") >> 1
-        self._rollout: dict[torch.Generator, torch.Tensor] = {}
-        self._train: dict[torch.Generator, torch.Tensor] = {}
+        self._rollout: dict[torch.Generator, torch.Generator] = {}
+        self._train: dict[torch.Generator, torch.Generator] = {}
 
     def use_rollout(self) -> None:
         if self._train:
@@ -38,17 +39,17 @@ class RandomStates:
         if torch.cuda.is_initialized():
             generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
         for generator in generators:
-            self._train[generator] = generator.get_state()
+            self._train[generator] = generator.clone_state()
             if generator in self._rollout:
-                generator.set_state(self._rollout[generator])
+                generator.set_state(self._rollout[generator].get_state())
             else:
                 generator.manual_seed(self._seed)
 
     def use_train(self) -> None:
         while self._train:
             generator, state = self._train.popitem()
-            self._rollout[generator] = generator.get_state()
-            generator.set_state(state)
+            self._rollout[generator] = generator.clone_state()
+            generator.set_state(state.get_state())
 
 
 def make_group(
@@ -69,4 +70,19 @@ def make_group(
         nccl = dist.ProcessGroupNCCL(dist.PrefixStore("cuda", store), index, size, options)
         group._register_backend(torch.device("cuda"), kinds.NCCL, nccl)
     group._set_default_backend(kinds.NCCL if cuda else kinds.GLOO)
+    _register(group)
     return group
+
+
+def _register(group: dist.ProcessGroup) -> None:
+    """If all members are in one default group, lets `dist.get_rank` and `src=` work with it."""
+    ranks = torch.zeros(group.size(), dtype=torch.int64)
+    ranks[group.rank()] = dist.get_rank() if dist.is_initialized() else -1
+    group.allreduce([ranks]).wait()
+    places = {rank: place for place, rank in enumerate(ranks.tolist()) if rank >= 0}
+    if len(places) == group.size():
+        _world.pg_group_ranks[group] = places
+
+
+def forget_group(group: dist.ProcessGroup) -> None:
+    _world.pg_group_ranks.pop(group, None)

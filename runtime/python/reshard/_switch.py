@@ -12,7 +12,7 @@ from reshard._hooks import Hooks
 from reshard._memory_log import timed
 from reshard._native import _C
 from reshard._offload import move_in
-from reshard._phases import RandomStates, make_group, ranks_along
+from reshard._phases import RandomStates, forget_group, make_group, ranks_along
 from reshard._state import State
 
 if TYPE_CHECKING:
@@ -77,6 +77,8 @@ class Switch:
             warnings.warn(f"{error}; call exit_rollout to finish the way back", stacklevel=4)
 
     def close(self) -> None:
+        for group in self._groups.values():
+            forget_group(group)
         self._optimizer, self._groups = None, {}
 
     def after_update(self, executor: "Executor") -> None:
