@@ -37,6 +37,8 @@ public:
   CallerStream stream() override { return currentStream(place); }
 
   void trim() override {
+    // A new thread would otherwise open a context on the first GPU.
+    c10::DeviceGuard guard(place);
     if (place.is_cpu())
       malloc_trim(0);
     else

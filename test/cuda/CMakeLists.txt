@@ -32,7 +32,8 @@ function(reshard_add_cuda_program name)
 endfunction()
 
 reshard_add_cuda_program(CudaTests
-  SOURCES DeviceTest.cpp KernelTest.cpp LIBRARIES GTest::gmock_main)
+  SOURCES DeviceTest.cpp KernelTest.cpp OffloadTest.cpp
+  LIBRARIES ReshardMemory GTest::gmock_main)
 reshard_add_cuda_program(CudaConformance
   SOURCES Conformance.cpp LIBRARIES ReshardConformance GTest::gmock_main)
 reshard_add_cuda_program(CudaCopyBench SOURCES CopyBench.cpp)

@@ -287,13 +287,17 @@ def test_two_hundred_cycles_with_new_gradients_do_not_grow():
     assert samples[-1]["rss"] < 1.01 * samples[0]["rss"]
 
 
+def limit_address_space(room):
+    with open("/proc/self/statm") as statm:
+        mapped = int(statm.read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + room, resource.RLIM_INFINITY))
+
+
 def _offload_under_a_limit(_):
     small, large = torch.ones(4), torch.ones(64 * MIB, dtype=torch.uint8)
     reshard.offload(small)
     reshard.reload(small)
-    with open("/proc/self/statm") as statm:
-        mapped = int(statm.read().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (mapped + 32 * MIB, resource.RLIM_INFINITY))
+    limit_address_space(32 * MIB)
     with pytest.raises(reshard.Error) as caught:
         reshard.offload(small, large)
     return caught.value.kind, small.sum().item(), large.min().item()

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from launcher import connect_store, run_ranks
 from oracle import Layout, assert_same, assign, make_checkpoint, poison, tiny_config
 from reshard._bench_memory import switch_peak
+from test_offload import limit_address_space
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 
@@ -20,6 +21,9 @@ CONFIG = tiny_config(dtype="float32", vocab_size=51)
 TRAIN, ROLLOUT = "fsdp2:dp=2", "vllm:tp=2"
 EVERYTHING = "grads,master,optimizer,weights"
 MODES = ["resident", "engine", "managed"]
+TRANSPORTS = ["auto", "collective"]
+# On the CPU, a generator's state passes through the same allocator as the weights.
+RANDOM_STATE = torch.get_rng_state().nbytes
 
 
 def compile_plan(mode, offload=EVERYTHING, config=CONFIG, rollout=ROLLOUT, staging=2048, **flags):
@@ -44,10 +48,10 @@ class Engine:
         self.weights = poison(Layout(ROLLOUT, config).shard(make_checkpoint(config, 0), rank))
         self.sizes = [each.untyped_storage().nbytes() for each in self.weights.values()]
         self.mode, self.calls, self.on_call = mode, [], lambda name: None
-        self._resize(0)
+        self._resize(0, always=mode == "managed" and rank == 1)  # It may start out empty.
 
-    def _resize(self, share):
-        if self.mode == "engine":
+    def _resize(self, share, always=False):
+        if always or self.mode == "engine":
             for tensor, size in zip(self.weights.values(), self.sizes, strict=True):
                 tensor.untyped_storage().resize_(size * share)
 
@@ -123,17 +127,22 @@ def _train(rank, mode, plan, transport):
     return history, rollout_draws, engine.calls
 
 
+def _train_every_way(rank, plans):
+    ways = {(mode, way): plans[mode] for mode in MODES for way in TRANSPORTS} | {(None, None): None}
+    return {(mode, way): _train(rank, mode, plan, way) for (mode, way), plan in ways.items()}
+
+
 @pytest.fixture(scope="module")
-def plain_training():
-    return [history for history, _, _ in run_ranks(_train, 2, None, None, None)]
+def trainings():
+    # One launch for all, since the first step of an optimizer imports for seconds.
+    return run_ranks(_train_every_way, 2, {mode: compile_plan(mode) for mode in MODES})
 
 
-@pytest.mark.parametrize("transport", ["auto", "collective"])
+@pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize("mode", MODES)
-def test_training_with_a_switch_after_every_step_is_unchanged(mode, transport, plain_training):
-    results = run_ranks(_train, 2, mode, compile_plan(mode), transport)
-    histories, draws, calls = zip(*results, strict=True)
-    assert list(histories) == plain_training
+def test_training_with_a_switch_after_every_step_is_unchanged(mode, transport, trainings):
+    histories, draws, calls = zip(*(rank[mode, transport] for rank in trainings), strict=True)
+    assert list(histories) == [rank[None, None][0] for rank in trainings]
     assert draws[0] == draws[1] and len(set(draws[0])) == 3
     assert calls[0] == ["wake_weights", "after_update", "wake_cache", "sleep"] * 3
 
@@ -194,7 +203,7 @@ def _run_while_offloaded(rank, plan, transport):
     assert count_away(train.values()) == len(train)
 
 
-@pytest.mark.parametrize("transport", ["auto", "collective"])
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_run_from_an_offloaded_trainer_keeps_engine_addresses(transport):
     run_ranks(_run_while_offloaded, 2, compile_plan("resident"), transport)
 
@@ -285,6 +294,36 @@ def test_the_only_copy_outlives_a_failed_executor():
     run_ranks(_lose_a_peer, 2, compile_plan("resident"), doomed=[1])
 
 
+def _fail_on_the_way_in(rank, plan, fault):
+    train, rollout = shard(TRAIN, 1, rank), shard(ROLLOUT, 0, rank)
+    weight = next(iter(train.values()))
+    weight.grad = torch.ones_like(weight)
+    moments = torch.zeros(2**24)
+    optimizer = torch.optim.SGD([weight])
+    optimizer.state[weight]["moments"] = moments
+    hooks = {"wake_weights": lambda: os._exit(0)} if (rank, fault) == (1, "death") else None
+    executor = reshard.Executor(
+        plan, train=train, rollout=rollout, optimizer=optimizer, hooks=hooks, timeout=5
+    )
+    if (rank, fault) == (1, "full host"):
+        limit_address_space(moments.nbytes // 2)
+    with pytest.raises(reshard.Error) as caught:
+        executor.enter_rollout()
+    assert_same(train, shard(TRAIN, 1, rank))
+    assert executor.phase == "train" and not moments.any()
+    return caught.value.kind, caught.value.peers, bool(weight.grad.all())
+
+
+def test_a_full_host_on_one_rank_stops_all_before_anything_moves():
+    results = run_ranks(_fail_on_the_way_in, 2, compile_plan("managed"), "full host")
+    assert results == [("memory", [1], True)] * 2
+
+
+def test_a_death_on_the_way_in_leaves_the_trainer_whole():
+    results = run_ranks(_fail_on_the_way_in, 2, compile_plan("managed"), "death", doomed=[1])
+    assert results[0][:2] == ("peer", [1])
+
+
 def _lose_partners(process, plan):
     rank, is_engine = divmod(process, 2)
     name, layout = ("rollout", ROLLOUT) if is_engine else ("train", TRAIN)
@@ -358,10 +397,10 @@ def _measure_peaks(rank, config, plans, transport):
     return [switch_peak(partial(bind_weights, *each), cpu) for each in plans]
 
 
-@pytest.mark.parametrize("transport", ["auto", "collective"])
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_the_measured_peak_is_the_plans(transport):
-    config = tiny_config(hidden_size=64, intermediate_size=96, num_hidden_layers=4, vocab_size=128)
-    flags = {"config": config, "train_state": "none", "staging": 8192}
+    config = tiny_config(hidden_size=128, intermediate_size=96, num_hidden_layers=8, vocab_size=128)
+    flags = {"config": config, "train_state": "none", "staging": 8192, "reserve": RANDOM_STATE}
     plans = [(compile_plan(mode, "weights", **flags), mode) for mode in MODES]
     # With less room than both sides need, an engine's weights are sent from the host.
     limit = plans[1][0].explain()["peak_device_bytes"] - 1
@@ -389,7 +428,7 @@ def _measure_training_peak(rank, plan):
 
 
 def test_the_plan_knows_the_size_of_real_training_state():
-    # The reserve is for the model's buffer, and a generator's state while it is swapped.
-    plan = compile_plan("managed", reserve=4 + torch.get_rng_state().nbytes)
+    # The reserve is for the model's buffer.
+    plan = compile_plan("managed", reserve=4 + RANDOM_STATE)
     peak = max(run_ranks(_measure_training_peak, 2, plan))
     assert 0.95 <= peak / plan.explain()["peak_device_bytes"] <= 1

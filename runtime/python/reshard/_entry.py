@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from reshard._errors import Error
 from reshard._hooks import Hooks, step_error
 from reshard._memory_log import timed
@@ -65,6 +67,9 @@ class Entry:
         return dataclasses.replace(stats, seconds=time.perf_counter() - start, phases=phases)
 
     def _follow_plan(self, version: int | None, verify: bool) -> "Stats":
+        self._meet()
+        if self._memory.managed:
+            self._free_managed_weights()
         for action, kind in self._memory.enter:
             if action in ("offload", "release"):
                 self._take_off(action, kind)
@@ -94,8 +99,7 @@ class Entry:
         self._executor._refresh()
         if _C.holds(self._executor._native, "train"):
             self._state = State(sides["train"], optimizer)
-        rollout = State(sides.get("rollout"))
-        shared = rollout.storages().keys()
+        shared = State(sides.get("rollout")).storages().keys()
         copied = []
         for action, kind in self._memory.enter:
             if action in ("offload", "release", "transfer_and_offload"):
@@ -108,16 +112,24 @@ class Entry:
         if self._memory.managed or "weights" in self._undo.moved:
             self._require_own_storages()
         reserve(copied)
-        if self._memory.managed and self._is_engine:
-            self._undo.rollout_weights = list(self._planned("rollout").values())
-            self._undo.rollout = rollout
+
+    def _free_managed_weights(self) -> None:
+        """Only the first switch finds them still there."""
+        with self._local("freeing the rollout's weights"):
+            planned = self._planned("rollout")
+            _adopt_emptied(planned, self._local_tensors("rollout") if planned else [])
+            self._undo.rollout_weights = list(planned.values())
+            self._undo.rollout = State(self._executor._sides.get("rollout"))
             self._undo.free_rollout_weights()
+
+    def _local_tensors(self, side: str) -> list[torch.Tensor]:
+        return [local_tensor(each) for each in self._executor._bound[side].given.values()]
 
     def _planned(self, side: str) -> dict[int, Held]:
         """The storages that hold the plan's tensors."""
         if not _C.holds(self._executor._native, side):
             return {}
-        tensors = [local_tensor(each) for each in self._executor._bound[side].given.values()]
+        tensors = self._local_tensors(side)
         firsts = [tensors[index] for index in _C.storages(self._executor._native, side)]
         firsts = [tensor for tensor in firsts if tensor.numel()]
         planned = {storage_key(tensor): Held("weights", tensor) for tensor in firsts}
@@ -173,3 +185,17 @@ class Entry:
         if self._is_engine and not self._failure:
             self._call("after_update")
         return stats
+
+
+def _adopt_emptied(planned: dict[int, Held], tensors: list[torch.Tensor]) -> None:
+    """Tells the registry the sizes of storages that the user has resized to nothing."""
+    sizes: dict[int, int] = {}
+    for tensor in tensors:
+        key = storage_key(tensor)
+        if key in planned and not tensor.untyped_storage().nbytes() and not is_away(tensor):
+            steps = zip(tensor.shape, tensor.stride(), strict=True)
+            end = int(tensor.storage_offset()) + sum((n - 1) * stride for n, stride in steps) + 1
+            sizes[key] = max(sizes.get(key, 0), end * tensor.itemsize)
+    for key, size in sizes.items():
+        planned[key].tensor.untyped_storage().resize_(size)
+        move_out([(planned[key], Residency.VACANT)])

@@ -83,6 +83,8 @@ class State:
         elif isinstance(getattr(target, "optimizer", None), torch.optim.Optimizer):
             self._note_weight_views(target)
             self._visit(target.optimizer)
+        elif isinstance(getattr(target, "optim", None), torch.optim.Optimizer):
+            self._visit(target.optim)  # ZeroRedundancyOptimizer's own shard.
         elif isinstance(target, torch.optim.Optimizer):
             self.optimizers.append(target)
         elif isinstance(target, list | tuple | set | Iterator | type({}.values())):
