@@ -19,6 +19,9 @@ public:
 
   void set(const std::string &key, const std::string &value) override {
     store->set(key, Bytes(value.begin(), value.end()));
+    // TCPStore's set awaits no answer, so a peer that is told through shared
+    // memory could ask first. This call does wait, on the same connection.
+    store->check({key});
   }
   std::optional<std::string> get(const std::string &key) override {
     // c10d's own get blocks until the key exists.

@@ -111,6 +111,7 @@ class Switch:
         try:
             if is_engine and leader == executor.rank:
                 self._store.set(f"seeds/{leader}", str(seed))
+                self._store.wait([f"seeds/{leader}"])  # `set` alone may land after the barrier.
             _C.agree(executor._native, None)
             return RandomStates(
                 int(self._store.get(f"seeds/{leader}")) if is_engine else seed, leader
