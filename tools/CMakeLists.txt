@@ -21,3 +21,6 @@ target_link_libraries(reshard-compiler
   PRIVATE ReshardCost ReshardImport ReshardPasses)
 set_source_files_properties(compiler/Main.cpp PROPERTIES
   COMPILE_DEFINITIONS RESHARD_VERSION="${PROJECT_VERSION}")
+
+install(TARGETS reshard-compiler COMPONENT cxx)
+install(TARGETS reshard-compiler DESTINATION reshard/bin COMPONENT python EXCLUDE_FROM_ALL)

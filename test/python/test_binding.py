@@ -209,6 +209,24 @@ def test_tensors_are_looked_up_on_each_run(switch):
     switch.launch(move_tensors)
 
 
+def replace_in_a_module(rank, switch):
+    train, rollout = switch.tensors(rank)
+    model = as_module(rollout)
+    with switch.bind(rank, train, model) as executor:
+        switch.sync(executor, train, rollout, 1)
+        rollout[FINAL_NORM] = rollout[FINAL_NORM].clone()
+        model.model.norm.weight = torch.nn.Parameter(rollout[FINAL_NORM])
+        switch.sync(executor, train, rollout, 2)
+        rollout[DOWN] = rollout[DOWN].clone()
+        replacement = torch.nn.ParameterDict({"weight": rollout[DOWN]})
+        model.get_submodule("model.layers.1.mlp").down_proj = replacement
+        switch.sync(executor, train, rollout, 3)
+
+
+def test_replaced_parameters_and_modules(switch):
+    switch.launch(replace_in_a_module)
+
+
 def bind_inference_tensors(rank, switch):
     with torch.inference_mode():
         train, rollout = switch.tensors(rank)

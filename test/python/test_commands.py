@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from switching import refusal
 
 ROOT = Path(__file__).parents[2]
-CONFIG = tiny_config(num_attention_heads=6, num_key_value_heads=3, hidden_size=24)
+CONFIG = tiny_config(num_attention_heads=6, num_key_value_heads=3, hidden_size=24, vocab_size=150)
 
 
 @pytest.fixture

@@ -73,6 +73,7 @@ class Executor:
         given = {"train": train, "rollout": rollout}
         self._sides = {side: value for side, value in given.items() if value is not None}
         self._bound: dict[str, Tensors] = {}
+        self._corners = {side: layouts.shard_corners(side, self.rank) for side in self._sides}
         self._busy = threading.Lock()
         self._version: int | None = None
         self._timeout, engines, refusal = _DEFAULT_TIMEOUT, None, None
@@ -86,7 +87,7 @@ class Executor:
             self._switch = Switch(layouts, own_store, self.rank, optimizer, hooks)
             for side, value in self._sides.items():
                 self._bound[side] = Tensors(value)
-                check_placements(self._bound[side], layouts.shard_corners(side, self.rank))
+                check_placements(self._bound[side], self._corners[side])
         except Exception as error:
             refusal = as_refusal(error)
         entries = {side: [] if refusal else self._bound[side].entries() for side in self._sides}
@@ -187,7 +188,7 @@ class Executor:
             except Exception as error:
                 refusal = as_refusal(error)
             # The runtime sees only local shards, and a DTensor has a counter of its own.
-            written = self._bound["rollout"].dtensors() if "rollout" in self._bound else {}
+            written = self._bound["rollout"].dtensors if "rollout" in self._bound else {}
             torch.autograd.graph.increment_version(list(written.values()))
             yield number, refusal
         finally:
@@ -196,7 +197,9 @@ class Executor:
     def _refresh(self) -> None:
         """Looks every name up again, since a replaced parameter would otherwise go stale."""
         for side, value in self._sides.items():
-            now, bound = Tensors(value), self._bound[side]
+            if (bound := self._bound[side]).is_current():
+                continue
+            now = Tensors(value)
             if changed := now.given.keys() ^ bound.given.keys():
                 names = ", ".join(sorted(name for _, name in changed))
                 raise Error(
@@ -204,8 +207,10 @@ class Executor:
                     "make a new executor",
                     kind="binding",
                 )
-            bound.given.update(now.given)
-            self._native.replace_tensors(side, [local_tensor(t) for t in bound.given.values()])
+            check_placements(now, self._corners[side])
+            now.given = bound.given | now.given  # In the order in which they were bound.
+            self._native.replace_tensors(side, [local_tensor(t) for t in now.given.values()])
+            self._bound[side] = now
 
     def _stats(self, stats: _C.RunStats) -> Stats:
         events = [

@@ -1,5 +1,6 @@
 """Finds the local tensors of modules and mappings."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -44,47 +45,69 @@ def chunks_of(side: Side) -> list[Chunk]:
     return chunks
 
 
-def _walk(module: torch.nn.Module, prefix: str, found: dict[str, Any], buffers: set[str]) -> None:
-    """Like state_dict(), but it runs no hooks and makes no views, and is quick enough per run."""
-    if isinstance(module, FSDPModule):
-        module.reshard()
-    for name, parameter in module._parameters.items():
-        found[prefix + name] = parameter
-    for name, buffer in module._buffers.items():
-        found[prefix + name] = buffer
-        buffers.add(prefix + name)
-    for name, child in module._modules.items():
-        if child is not None:
-            _walk(child, f"{prefix}{name}.", found, buffers)
-
-
 class Tensors:
     """What one side holds at this moment, by chunk and name."""
 
     def __init__(self, side: Side) -> None:
         self.given: dict[tuple[int, str], torch.Tensor] = {}
+        self._side, self._chunks = side, chunks_of(side)
         self._buffers: set[str] = set()
-        for index, chunk in enumerate(chunks_of(side)):
-            found: dict[str, Any] = {}
+        self._sharded: list[FSDPModule] = []
+        # Every mapping that was read, the modules' own included.
+        self._sources: list[Mapping[str, Any]] = []
+        for index, chunk in enumerate(self._chunks):
             if isinstance(chunk, torch.nn.Module):
-                _walk(chunk, "", found, self._buffers)
-            for name, value in (chunk if isinstance(chunk, Mapping) else found).items():
-                if not isinstance(name, str):
-                    raise Error(f"tensor names are strings; got {name!r}", kind="binding")
-                if value is None or name.endswith("_extra_state"):
-                    continue
-                if not isinstance(value, torch.Tensor):
-                    raise Error(f"{name} is a {type(value).__name__}, not a tensor", kind="binding")
-                self.given[index, name] = value
+                self._walk(index, "", chunk)
+            else:
+                self._add(index, "", chunk)
+        self.dtensors = {key: t for key, t in self.given.items() if isinstance(t, DTensor)}
+        self._names, self._objects = self._contents()
+
+    def _walk(self, chunk: int, prefix: str, module: torch.nn.Module) -> None:
+        """Unlike state_dict(), this runs no hooks and finds the tensors themselves, not views."""
+        if isinstance(module, FSDPModule):
+            self._sharded.append(module)
+            module.reshard()
+        self._add(chunk, prefix, module._parameters)
+        self._add(chunk, prefix, module._buffers)
+        self._buffers.update(prefix + name for name in module._buffers)
+        self._sources.append(module._modules)
+        for name, child in module._modules.items():
+            if child is not None:
+                self._walk(chunk, f"{prefix}{name}.", child)
+
+    def _add(self, chunk: int, prefix: str, source: Mapping[str, Any]) -> None:
+        self._sources.append(source)
+        for name, value in source.items():
+            if not isinstance(name, str):
+                raise Error(f"tensor names are strings; got {name!r}", kind="binding")
+            if value is None or name.endswith("_extra_state"):
+                continue
+            if not isinstance(value, torch.Tensor):
+                raise Error(f"{name} is a {type(value).__name__}, not a tensor", kind="binding")
+            self.given[chunk, prefix + name] = value
+
+    def _contents(self) -> tuple[list[str], list[Any]]:
+        objects: list[Any] = chunks_of(self._side)
+        names: list[str] = []
+        for source in filter(None, self._sources):
+            names += source
+            objects += source.values()
+        return names, objects + [tensor._local_tensor for tensor in self.dtensors.values()]
+
+    def is_current(self) -> bool:
+        """Whether each name still has the same tensor. Much quicker than reading them again."""
+        for module in self._sharded:
+            module.reshard()
+        names, objects = self._contents()
+        same = len(objects) == len(self._objects) and names == self._names
+        return same and all(map(operator.is_, objects, self._objects))
 
     def entries(self) -> list[tuple[str, torch.Tensor, int, bool]]:
         return [
             (name, local_tensor(tensor), chunk, name in self._buffers)
             for (chunk, name), tensor in self.given.items()
         ]
-
-    def dtensors(self) -> dict[str, DTensor]:
-        return {name: t for (_, name), t in self.given.items() if isinstance(t, DTensor)}
 
 
 def check_placements(
@@ -97,7 +120,7 @@ def check_placements(
     planned = defaultdict(set)
     for whole, local, corner in corners:
         planned[tuple(whole), tuple(local)].add(tuple(corner[: len(whole)]))
-    for name, tensor in tensors.dtensors().items():
+    for (_, name), tensor in tensors.dtensors.items():
         if any(placement.is_partial() for placement in tensor.placements):
             raise Error(f"{name} is a partial sum; redistribute it first", kind="binding")
         starts = planned[tensor.shape, local_tensor(tensor).shape]
