@@ -135,7 +135,7 @@ def test_random_switches(seed):
     [
         ("fsdp2:dp=2", "vllm:replicas=4", {"placement": "separate"}, "sends"),
         ("fsdp2:dp=4", "hf:replicas=4", {}, "all_gathers"),
-        ("megatron:tp=2,pp=2", "vllm:tp=2,replicas=2", {"strategy": "gather"}, "broadcasts"),
+        ("megatron:pp=2", "vllm:replicas=4", {"strategy": "gather"}, "broadcasts"),
     ],
 )
 def test_relays_and_collectives(train, rollout, options, step, route):
