@@ -24,3 +24,4 @@ set_source_files_properties(compiler/Main.cpp PROPERTIES
 
 install(TARGETS reshard-compiler COMPONENT cxx)
 install(TARGETS reshard-compiler DESTINATION reshard/bin COMPONENT python EXCLUDE_FROM_ALL)
+set_target_properties(reshard-compiler PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
