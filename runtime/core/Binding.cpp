@@ -150,8 +150,6 @@ void Binding::settlePulls(bool wanted) {
                                        reinterpret_cast<uintptr_t>(probe));
               });
   pulls = !team->vote(!able);
-  if (!pulls || team->neighbours.empty() || !train)
-    pullPermit.reset();
 }
 
 void Binding::connect(const TransportFactory &factory) {
@@ -231,9 +229,10 @@ void Binding::load() {
   program = device->prepare(std::move(schedule.table));
   for (int32_t base : {stagingBase, workspaceBase})
     program->setBase(base, bases[base]);
+  if (!train || readers.empty())
+    return pullPermit.reset();
   // An address that is not to be had yet is for the run to refuse.
-  if (train && !readers.empty())
-    refusalOf([&] { announcePulls(); });
+  refusalOf([&] { announcePulls(); });
 }
 
 void Binding::announcePulls() {

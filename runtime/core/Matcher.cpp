@@ -55,6 +55,7 @@ bool sameMemory(const LocalTensor &a, const LocalTensor &b) {
 /// Whether two elements may be at one address, as after `expand`.
 bool overlapsItself(const Geometry &geometry) {
   std::vector<std::pair<int64_t, int64_t>> dims;
+  dims.reserve(geometry.sizes.size());
   for (size_t dim = 0; dim < geometry.sizes.size(); ++dim)
     dims.emplace_back(geometry.strides[dim], geometry.sizes[dim]);
   std::ranges::sort(dims);

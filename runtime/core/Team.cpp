@@ -224,7 +224,10 @@ void Team::checkNeighbours(bool thorough) {
     const Beacon &theirs = beaconOf(other);
     Beacon::State state = theirs.state;
     if (state == Beacon::Failed)
-      throw lost(members[other], "has failed");
+      throw Error(ErrorKind::Peer,
+                  concat("rank ", theirs.suspect.load(),
+                         " has failed or stopped answering"),
+                  {theirs.suspect});
     bool closed = state == Beacon::Closed;
     // After the vote that is under way, a process is free to leave.
     if ((closed || (thorough && !isAlive(members[other].pid))) &&
@@ -240,6 +243,9 @@ void Team::checkStore() {
 }
 
 Error Team::fail(const Error &cause) noexcept {
+  beacon().suspect = blamesOthers(cause) && !cause.peers.empty()
+                         ? cause.peers.front()
+                         : self().rank;
   std::optional<Error> first = shareFailure(cause);
   beacon().state = Beacon::Failed;
   return first && blamesOthers(cause) ? *first : cause;

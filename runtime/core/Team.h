@@ -16,6 +16,8 @@ struct Beacon {
   std::byte **addresses() { return reinterpret_cast<std::byte **>(this + 1); }
 
   std::atomic<State> state;
+  /// Whom it blames for having failed, which matters if the store is gone too.
+  std::atomic<Rank> suspect;
   /// How many votes it has cast, and the last two.
   Signal votes;
   std::atomic<int64_t> ballots[2];

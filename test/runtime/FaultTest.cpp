@@ -144,6 +144,22 @@ TEST(Absence, BindingNamesWhoNeverCame) {
   }
 }
 
+TEST(Absence, NeighboursNameTheDeadWithoutTheStore) {
+  Job job(shufflePlan());
+  job.run([&](Worker &worker) {
+    Executor executor(worker.options);
+    job.meet("bound", 4);
+    if (worker.rank == victim)
+      job.fallOver(SIGKILL);
+    job.store->disconnect();
+    // The later ones find a survivor that has already given up.
+    std::this_thread::sleep_for(std::chrono::milliseconds(100 * worker.rank));
+    Error error = errorOf([&] { executor.run(); });
+    expectError(error, ErrorKind::Peer, {"rank 2 has"});
+    EXPECT_THAT(error.peers, ElementsAre(victim));
+  });
+}
+
 TEST(Absence, PartnersPassMilestonesAndNoticeEachOthersEnd) {
   Job job(shufflePlan(), {.split = true});
   job.run([&](Worker &worker) {

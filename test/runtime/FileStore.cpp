@@ -23,6 +23,8 @@ FileStore::~FileStore() {
 }
 
 std::filesystem::path FileStore::pathOf(std::string key) const {
+  if (!connected)
+    throw std::runtime_error("connection reset");
   std::ranges::replace(key, '/', '|');
   return folder / key;
 }

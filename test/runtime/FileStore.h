@@ -21,11 +21,14 @@ public:
   void erase(const std::string &key) override;
 
   int64_t countKeys() const;
+  /// Makes every later call in this process throw.
+  void disconnect() { connected = false; }
 
 private:
   std::filesystem::path pathOf(std::string key) const;
 
   std::filesystem::path folder;
+  bool connected = true;
 };
 
 } // namespace reshard::test
