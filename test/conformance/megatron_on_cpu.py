@@ -3,12 +3,17 @@
 # ruff: noqa: E402
 
 import contextlib
+import typing
 import warnings
 
 import torch
 import torch.distributed as dist
+import typing_extensions
 
-warnings.simplefilter("ignore")
+# Two features of Python 3.12 that it uses.
+warnings.warn = lambda *_, **__: None
+typing.override = typing_extensions.override
+
 torch.Tensor.cuda = lambda self, *_, **__: self
 torch.cuda.current_device = lambda: "cpu"
 
@@ -19,8 +24,17 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 
 CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
+
+
+def _init_attention(self, *args, k_channels=None, v_channels=None, **kwargs):
+    """Latent attention passes two sizes that only Transformer Engine's kernel takes."""
+    _original_init(self, *args, **kwargs)
+
+
+_original_init, DotProductAttention.__init__ = DotProductAttention.__init__, _init_attention
 
 
 def _architecture(hf):
@@ -62,6 +76,7 @@ def _architecture(hf):
             "qk_head_dim": hf.qk_nope_head_dim,
             "qk_pos_emb_head_dim": hf.qk_rope_head_dim,
             "v_head_dim": hf.v_head_dim,
+            "kv_channels": hf.v_head_dim,
             "rope_type": "rope",
             "rotary_scaling_factor": 1.0,
             "moe_layer_freq": [int(layer >= hf.first_k_dense_replace) for layer in layers],
