@@ -66,10 +66,19 @@ struct Preset {
     }
   }
 
+  /// No value above this is worth trying.
+  int64_t largestValue(std::string_view key) const {
+    if (key == "ep")
+      return std::max<int64_t>(model.experts, 1);
+    if (key == "tp" || key == "etp" || key == "dp")
+      return model.attention.heads * (key == "tp" ? spec.size("dp") : 1);
+    return model.layers;
+  }
+
   /// The values nearest to `refused` with which the layout imports.
   std::vector<int64_t> workingValues(std::string_view key, int64_t refused) {
-    constexpr int64_t largest = 1024;
     constexpr size_t wanted = 4;
+    int64_t largest = std::min<int64_t>(largestValue(key), 1024);
     refused = std::min(refused, largest);
     std::vector<int64_t> values;
     for (int64_t distance = 0; distance < largest; ++distance)

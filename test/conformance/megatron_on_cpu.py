@@ -16,9 +16,11 @@ typing.override = typing_extensions.override
 
 torch.Tensor.cuda = lambda self, *_, **__: self
 torch.cuda.current_device = lambda: "cpu"
+torch.cuda.is_current_stream_capturing = lambda: False
 
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
@@ -27,6 +29,8 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 
 CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
+# Its cache of rotary tables is keyed by CUDA device.
+RotaryEmbedding._get_cached_emb = lambda self, *args: self._get_emb_and_scale(*args[:2])
 
 
 def _init_attention(self, *args, k_channels=None, v_channels=None, **kwargs):

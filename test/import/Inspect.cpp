@@ -150,8 +150,8 @@ std::string tinyConfig(std::string_view type, std::string_view changes) {
 
 Layouts import(std::string config, std::string train, std::string rollout,
                Placement placement) {
-  return importLayouts({std::move(config), std::move(train),
-                        std::move(rollout), placement});
+  return importLayouts(
+      {std::move(config), std::move(train), std::move(rollout), placement});
 }
 
 std::string refusal(std::string config, std::string train,

@@ -209,7 +209,7 @@ TEST(Layout, RefusalsSayWhatWouldWork) {
       {"Qwen2.5-0.5B", "megatron:source=master", "leave it out here"},
       {"Qwen2.5-0.5B", "hf:lora=2,lora_alpha=2", "leave it out here"},
       {"DeepSeek-V3", "megatron:pp=16,first=3,last=3", "14 other stages; try 2, 16, 30 or 44"},
-      {"Qwen3-30B-A3B", "vllm:tp=4,quant=fp8", "which quant=fp8 cannot hold; try 1 or 2"},
+      {"Qwen3-30B-A3B", "vllm:tp=4,quant=fp8", "cannot hold (ep cuts experts less); try 1 or 2"},
       {"Qwen3-30B-A3B", "vllm:tp=4,ep=2", "neither 1 nor tp x dp=4; try 1 or 4"},
       {"Qwen3-30B-A3B", "megatron:tp=2,dp=6,ep=3", "does not divide 128 experts; try 1 or 2"},
       {"Qwen3-30B-A3B", "megatron:dp=2,pp=2,ep=2,order=ep-pp-dp", "stay with their layers"},

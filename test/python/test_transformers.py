@@ -37,10 +37,13 @@ def every_family(rank):
     for name, tensor in target.named_parameters():
         assert torch.equal(tensor.full_tensor(), model.get_parameter(name)), name
 
-    check_nested_tie_flags(rank)
+    empty = real_models.shard(real_models.build("deepseek_v3").to("meta"))
+    assert reshard.layout_of(empty) == reshard.layout_of(target)
+
+    check_nested_tie_flags()
 
 
-def check_nested_tie_flags(rank):
+def check_nested_tie_flags():
     import transformers
 
     saved = real_models.build("qwen2_5_vl").config.to_dict()

@@ -162,7 +162,8 @@ Local Engine::scalesOf(const Local &weight) const {
   if (!blocks)
     throw BadSize("tp", "with tp=", job.spec.size("tp"), ", ", weight.name,
                   " is cut or fused inside a block of ", quantBlock,
-                  ", which quant=fp8 cannot hold");
+                  ", which quant=fp8 cannot hold",
+                  weight.stacked ? " (ep cuts experts less)" : "");
   Local scales = weight;
   scales.shard = *blocks;
   scales.dtype = DType::F32;

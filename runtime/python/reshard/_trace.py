@@ -78,14 +78,14 @@ def _shapes(checkpoint: Checkpoint) -> Mapping[str, Iterable[int]]:
     if isinstance(checkpoint, Layout):
         return checkpoint.shapes()
     if isinstance(checkpoint, Mapping):
-        return {name: getattr(value, "shape", value) for name, value in checkpoint.items()}
+        return {k: v.shape if hasattr(v, "shape") else v for k, v in checkpoint.items()}
     is_path = isinstance(checkpoint, str | os.PathLike)
     if not is_path or not (files := sorted(Path(checkpoint).glob("*.safetensors"))):
         raise Error(
             f"checkpoint is {checkpoint!r:.80}; expected a folder of safetensors files, "
             "a mapping from names to tensors or shapes, or a Layout"
         )
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for path in files:
         try:
             with safe_open(path, "pt") as file:
@@ -150,7 +150,7 @@ class _Tracer:
     def _locate(self, view: torch.Tensor) -> _Region | None:
         for index in self._by_storage.get(view.untyped_storage()._cdata, ()):
             tensor = self._tensors[index]
-            offset = view.storage_offset() - tensor.storage_offset()
+            offset = int(view.storage_offset() - tensor.storage_offset())
             if view.numel() and view.dtype == tensor.dtype and 0 <= offset < tensor.numel():
                 return _Region(index, offset, tuple(view.shape), view.stride())
         return None
