@@ -25,10 +25,15 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
-from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer import (
+    MLATransformerConfig,
+    TransformerConfig,
+    multi_latent_attention,
+)
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 
 CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
+multi_latent_attention.QuantizedTensor = ()  # A class of Transformer Engine's.
 # Its cache of rotary tables is keyed by CUDA device.
 RotaryEmbedding._get_cached_emb = lambda self, *args: self._get_emb_and_scale(*args[:2])
 

@@ -27,7 +27,10 @@ def layout_text(sizes):
 
 
 def weights_of(engine):
-    return {name: parameter.detach() for name, parameter in engine.named_parameters()}
+    # FP8 attention has scales for the KV cache, which vLLM drops once loading ends.
+    return {
+        name: p.detach() for name, p in engine.named_parameters() if not name.endswith("_scale")
+    }
 
 
 def loaded(engine, checkpoint):
@@ -94,7 +97,7 @@ def compare_fp8_with_loader(rank):
                 assert torch.float8_e4m3fn in {tensor.dtype for tensor in expected.values()}
                 oracle.poison(weights_of(engine))
                 layout = layout_text(mesh) + ",quant=fp8"
-                real_models.sync(model, "fsdp2:dp=2", model, layout, engine, staging="256KiB")
+                real_models.sync(model, "fsdp2:dp=2", model, layout, weights_of(engine), "256KiB")
                 oracle.assert_same(weights_of(engine), expected)
 
 

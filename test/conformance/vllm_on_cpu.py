@@ -30,11 +30,16 @@ for kernel in ("silu_and_mul", "gelu_new"):
 from vllm import ModelRegistry, distributed
 from vllm.config import ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers import mla
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
+from vllm.model_executor.layers.quantization import fp8 as fp8_layers
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 # The latent attention kernel has no CPU back end. It has no weights of its own either.
 mla.MLAAttention = torch.nn.Identity
+# FP8 layers pick a kernel as they are built, and most CPUs have none.
+fp8_layers.init_fp8_linear_kernel = lambda **_: None
+fp8_layers.select_fp8_moe_backend = lambda **_: (Fp8MoeBackend.TRITON, None)
 
 
 @contextlib.contextmanager
@@ -51,6 +56,9 @@ def engine(config, tp=1, pp=1, dp=1, ep=1, fp8=False):
             "quant_method": "fp8",
             "activation_scheme": "dynamic",
             "weight_block_size": [128, 128],
+            "modules_to_not_convert": [
+                f"model.layers.{layer}.mlp.gate" for layer in range(config.num_hidden_layers)
+            ],
         }
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
