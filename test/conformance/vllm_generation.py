@@ -1,0 +1,142 @@
+"""Makes the CUDA build of vLLM generate on CPU, by standing in for its compiled kernels.
+
+vLLM's processes are forked, so they inherit these replacements.
+"""
+
+import os
+from importlib.metadata import version
+from unittest import mock
+
+# vLLM makes choices as it is imported, so it must take itself for a CPU build from the start.
+with mock.patch(
+    "importlib.metadata.version", lambda name: version(name) + "+cpu" * (name == "vllm")
+):
+    import vllm_on_cpu  # noqa: F401
+
+import torch
+from torch.nn import functional
+from vllm import LLM, ModelRegistry, _custom_ops
+from vllm.model_executor.layers import utils as layer_utils
+from vllm.platforms.cpu import CpuPlatform
+from vllm.v1.worker import cpu_worker, gpu_worker
+
+os.environ.update(
+    GLOO_SOCKET_IFNAME="lo", VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_USE_V2_MODEL_RUNNER="0"
+)
+_check_config = CpuPlatform.check_and_update_config
+
+
+def check_config(config):
+    preload = os.environ.get("LD_PRELOAD", "")
+    _check_config(config)
+    os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="fork", LD_PRELOAD=preload)
+
+
+def map_slots(starts, positions, block_table, slots, block_size):
+    for request in range(len(starts) - 1):
+        start, end = starts[request : request + 2].tolist()
+        own = positions[start:end]
+        slots[start:end] = block_table[request, own // block_size] * block_size + own % block_size
+
+
+def write_cache(key, value, key_cache, value_cache, slots, *_, **__):
+    block_size = key_cache.size(2)
+    key_cache[slots // block_size, :, slots % block_size] = key
+    value_cache[slots // block_size, :, slots % block_size] = value
+
+
+def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, **rest):
+    for request, length in enumerate(seq_lens.tolist()):
+        start, end = query_start_loc[request : request + 2].tolist()
+        key, value = (
+            cache[block_table[request]].transpose(0, 1).flatten(1, 2)[:, :length]
+            for cache in (key_cache, value_cache)
+        )
+        visible = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
+        queries = query[start:end].transpose(0, 1)
+        output[start:end] = functional.scaled_dot_product_attention(
+            queries, key, value, visible, scale=rest["scale"], enable_gqa=True
+        ).transpose(0, 1)
+
+
+def pack_linear(layer, remove_weight):
+    """Multiplies by a copy of the weight, as oneDNN does, which goes stale unless refreshed."""
+    packed = layer.weight.T.clone()
+    layer.cpu_linear = lambda x, _, bias: x @ packed if bias is None else x @ packed + bias
+
+
+class Memory:
+    """Stands in for vLLM's CUDA allocator: what sleeps becomes NaN, and each call is noted."""
+
+    def __init__(self, worker):
+        self.worker, self.calls = worker, []
+
+    def suspend(self, level):
+        self.calls.append(f"sleep {level}")
+        model = self.worker.get_model()
+        for tensor in [*model.parameters(), *model.buffers(), *self.worker.model_runner.kv_caches]:
+            tensor.data.fill_(torch.nan)
+
+    def resume(self, tags):
+        self.calls.append(f"wake {' '.join(tags)}")
+
+
+class Worker(cpu_worker.CPUWorker):
+    """The CPU worker, with the sleep and wake of the GPU's."""
+
+    sleep, wake_up = gpu_worker.Worker.sleep, gpu_worker.Worker.wake_up
+
+    def load_model(self, **options):
+        super().load_model(**options)
+        self._sleep_mode_backend = Memory(self)
+
+    def take_calls(self):
+        calls, self._sleep_mode_backend.calls = self._sleep_mode_backend.calls, []
+        return calls
+
+    def configure(self, section, name, value):
+        setattr(getattr(self.vllm_config, section), name, value)
+
+    def move_weight_once(self):
+        """Imitates a kernel back end whose processing of a weight gives it a new address."""
+        if self.rank == 1:
+            layer = self.get_model().model.layers[0].self_attn.o_proj
+
+            def move(_):
+                del layer.quant_method.process_weights_after_loading
+                layer.weight.data = layer.weight.clone()
+
+            layer.quant_method.process_weights_after_loading = move
+
+
+CpuPlatform.check_and_update_config = staticmethod(check_config)
+CpuPlatform.is_sleep_mode_available = lambda _: True
+torch.ops._C.init_cpu_memory_env = lambda nodes: None
+torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
+_custom_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+_custom_ops.cpu_attn_reshape_and_cache = write_cache
+_custom_ops.cpu_attention_with_kv_cache = attend
+layer_utils.dispatch_cpu_unquantized_gemm = pack_linear
+torch._dynamo.config.disable = True
+# Sleep asserts that free memory grows, which a busy host's need not.
+torch.accelerator.get_memory_info = lambda *_: (1 << 34, 1 << 34)
+
+
+def start(folder, architecture, **options):
+    """An engine with random weights, for the config.json in `folder`."""
+    torch.set_num_threads(1)
+    ModelRegistry.register_model(architecture, ModelRegistry._try_load_model_cls(architecture))
+    return LLM(
+        str(folder),
+        load_format="dummy",
+        dtype="float32",
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        compilation_config={"custom_ops": ["none"]},
+        max_model_len=64,
+        max_num_seqs=4,
+        block_size=16,
+        kv_cache_memory_bytes=1 << 20,
+        worker_cls=f"{__name__}.Worker",
+        **options,
+    )
