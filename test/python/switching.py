@@ -45,7 +45,9 @@ class Switch:
         if ranks_per_host:
             os.environ["RESHARD_HOST"] = str(rank // ranks_per_host)
         warnings.filterwarnings("ignore", "the plan was compiled for")
-        defaults = {"store": connect_store(), "rank": rank, "transport": transport, "timeout": 60}
+        defaults = {"rank": rank, "transport": transport, "timeout": 60}
+        if "store" not in options:
+            defaults["store"] = connect_store()
         return reshard.Executor(self.plan, train=train, rollout=rollout, **defaults | options)
 
     def sync(self, executor, train, rollout, version, **options):

@@ -1,0 +1,74 @@
+"""The simulator against reality: `tools/dev links`, as root.
+
+Plans run over hosts made of network namespaces, whose links `tc tbf` limits to a rate that the
+cluster description states. Nothing is fitted to the measurements.
+"""
+
+import statistics
+
+from hosts import make_hosts
+from launcher import connect_store
+from oracle import tiny_config
+from switching import Switch
+
+HOSTS, RANKS_PER_HOST, RUNS = 3, 2, 5
+LINK_RATE = 25e6
+# The limit counts whole Ethernet frames, of which TCP's payload is this much.
+PAYLOAD_SHARE = 1448 / 1514
+CLUSTER = {
+    "ranks_per_host": RANKS_PER_HOST,
+    "nics_per_host": 1,
+    "nic": {"bandwidth": LINK_RATE * PAYLOAD_SHARE, "latency": "200us"},
+    "local": {"bandwidth": "3GB/s", "latency": "50us"},
+    "device": {"bandwidth": "6GB/s", "latency": "10us"},
+}
+CONFIG = tiny_config(
+    hidden_size=512, intermediate_size=2048, head_dim=128, vocab_size=8192, num_hidden_layers=4
+)
+SWITCHES = [
+    ("fsdp2:dp=2", "hf:replicas=4", "separate"),
+    ("megatron:tp=2", "vllm:tp=2,replicas=2", "separate"),
+    ("fsdp2:dp=6", "vllm:replicas=6", "colocated"),
+]
+
+
+def time_runs(rank, switch, hosts):
+    store = connect_store()
+    hosts.enter(rank // RANKS_PER_HOST)
+    train, rollout = switch.tensors(rank)
+    with switch.bind(rank, train, rollout, store=store) as executor:
+        switch.sync(executor, train, rollout, 1)
+        runs = [executor.run() for _ in range(RUNS)]
+    return [stats.seconds - stats.phases["wait"] for stats in runs]
+
+
+def predicted_and_measured(hosts, train, rollout, **options):
+    switch = Switch(CONFIG, train, rollout, cluster=CLUSTER, staging="32MiB", **options)
+    by_rank = switch.launch(time_runs, hosts)
+    measured = statistics.median(map(max, zip(*by_rank, strict=True)))
+    return switch.plan.explain()["estimated_seconds"], measured
+
+
+def main():
+    print("| Switch | Relays | Predicted | Measured | Error |\n|---|---|---|---|---|")
+    with make_hosts(HOSTS, LINK_RATE) as hosts:
+        for train, rollout, placement in SWITCHES:
+            on, off = (
+                predicted_and_measured(hosts, train, rollout, placement=placement, disable=disable)
+                for disable in ("none", "relay")
+            )
+            rows = [
+                (f"`{train}` -> `{rollout}`, {placement}", "on", *on, " s"),
+                ("", "off", *off, " s"),
+                ("", "gain", off[0] / on[0], off[1] / on[1], "x"),
+            ]
+            for name, relays, predicted, measured, unit in rows:
+                print(
+                    f"| {name} | {relays} | {predicted:.2f}{unit} | {measured:.2f}{unit} "
+                    f"| {predicted / measured - 1:+.0%} |",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
