@@ -27,10 +27,24 @@ void Balancer::fill(size_t member, int64_t level, const Load &load, Share &rest,
   carried[member] += rows * load.rowBytes;
 }
 
-std::vector<Share> Balancer::distribute(std::span<const Load> loads) {
-  for (const Load &load : loads)
+int64_t Balancer::levelFor(std::span<const Load> loads) {
+  int64_t total = 0;
+  int64_t unit = 0;
+  for (const Load &load : loads) {
     total += load.rows.size() * load.rowBytes;
-  int64_t level = ceilDiv(total, std::ssize(ranks));
+    unit = std::max(unit, rowsPerUnit(load) * load.rowBytes);
+  }
+  // Making up for more than one unit would leave these loads uneven instead.
+  int64_t least = std::ranges::min(carried);
+  for (int64_t &bytes : carried) {
+    bytes = std::min(bytes - least, unit);
+    total += bytes;
+  }
+  return ceilDiv(total, std::ssize(ranks));
+}
+
+std::vector<Share> Balancer::distribute(std::span<const Load> loads) {
+  int64_t level = levelFor(loads);
 
   std::vector<Share> shares;
   std::vector<Share> rests;

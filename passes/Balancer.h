@@ -26,8 +26,8 @@ struct Share {
 };
 
 /// Fills ranks in order up to a common level, so that neighbouring loads land
-/// on one rank and each rank deals with few others. It remembers what earlier
-/// calls left uneven and makes up for it.
+/// on one rank and each rank deals with few others. Ranks that got a little
+/// more in one call get a little less in the next.
 class Balancer {
 public:
   explicit Balancer(Ranks ranks) : ranks(ranks), carried(ranks.size()) {}
@@ -36,13 +36,13 @@ public:
   std::vector<Share> distribute(std::span<const Load> loads);
 
 private:
+  int64_t levelFor(std::span<const Load> loads);
   /// Gives the member as much of `rest` as it has room for.
   void fill(size_t member, int64_t level, const Load &load, Share &rest,
             std::vector<Share> &shares);
 
   Ranks ranks;
   std::vector<int64_t> carried;
-  int64_t total = 0;
 };
 
 } // namespace reshard

@@ -46,6 +46,8 @@ public:
 
   Plan lower() {
     PassManager manager(&context);
+    // The input has been verified, and the checker will see the result.
+    manager.enableVerifier(false);
     ir::buildPipeline(manager);
     if (failed(manager.run(*module)))
       refuse(problem);

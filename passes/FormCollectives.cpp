@@ -39,7 +39,9 @@ struct Candidate {
 
 class CollectiveFormer {
 public:
-  CollectiveFormer(const Cluster &cluster, PhaseOp phase) : cluster(cluster) {
+  CollectiveFormer(const Cluster &cluster, int64_t staging, PhaseOp phase)
+      : cluster(cluster),
+        slotBytes(std::max<int64_t>(staging / stagingSlots, 1)) {
     for (StreamOp stream : phase.getOps<StreamOp>()) {
       Route route = routeOf(stream);
       if (route.via)
@@ -76,7 +78,8 @@ private:
 
   Carrier cheaperCollective(const Candidate &candidate, Ranks group) const {
     Link link = spansHosts(cluster, group) ? cluster.nic : cluster.local;
-    double latency = link.latency * std::bit_width(group.size() - 1);
+    double latency = link.latency * std::bit_width(group.size() - 1) *
+                     static_cast<double>(ceilDiv(candidate.total, slotBytes));
     auto nics = static_cast<double>(
         std::min<int64_t>(countRails(cluster, group), cluster.nicsPerHost));
     auto gathered =
@@ -114,6 +117,7 @@ private:
   }
 
   const Cluster &cluster;
+  int64_t slotBytes;
   llvm::MapVector<RanksAttr, Candidate> spread;
   llvm::MapVector<RanksAttr, Candidate> direct;
   /// Bytes, if every direct stream stayed a send.
@@ -127,7 +131,7 @@ void formCollectives(TransitionOp transition) {
     return;
   Cluster cluster = transition.cluster();
   for (PhaseOp phase : transition.getOps<PhaseOp>())
-    CollectiveFormer(cluster, phase).run();
+    CollectiveFormer(cluster, transition.getStaging(), phase).run();
 }
 
 struct FormCollectives : impl::FormCollectivesBase<FormCollectives> {

@@ -100,8 +100,8 @@ TEST_F(Geometry, TheBalancerTilesEveryLoadAndLevelsTheRanks) {
   constexpr int64_t rowBytes = 8192;
   std::vector<Rank> ranks{1, 3, 5, 7, 9};
   Balancer balancer(ranks);
-  std::map<Rank, int64_t> rows;
   for (int family = 0; family < 50; ++family) {
+    std::map<Rank, int64_t> rows;
     std::vector<Load> loads(1 + below(8));
     for (Load &load : loads)
       load = {{10, 11 + below(40)}, rowBytes, static_cast<Rank>(below(10))};
@@ -113,10 +113,10 @@ TEST_F(Geometry, TheBalancerTilesEveryLoadAndLevelsTheRanks) {
     }
     for (size_t i = 0; i < loads.size(); ++i)
       ASSERT_EQ(next[i], loads[i].rows.hi);
+    for (Rank rank : ranks)
+      ASSERT_NEAR(rows[rank], rows[1], 4);
+    ASSERT_EQ(rows.size(), ranks.size());
   }
-  ASSERT_EQ(rows.size(), ranks.size());
-  for (Rank rank : ranks)
-    EXPECT_NEAR(rows[rank], rows[1], 4);
 }
 
 } // namespace

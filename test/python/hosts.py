@@ -60,7 +60,8 @@ def make_hosts(count, bytes_per_second=None):
             for name in [switch, *(f"{hosts.prefix}-{host}" for host in range(count))]:
                 _run(f"ip netns add {name}")
                 cleanup.callback(_run, f"ip netns delete {name}")
-            _run(f"ip -n {switch} link add hub up type bridge")
+            # Left to itself, a bridge borrows a port's address, and hears that port when it is cut.
+            _run(f"ip -n {switch} link add hub up address 02:00:00:00:00:fe type bridge")
             _run(f"ip -n {switch} address add {SWITCH_ADDRESS}/24 dev hub")
             _run(f"ip -n {switch} link set lo up")
             for host in range(count):

@@ -104,6 +104,12 @@ def test_large_plans_are_small_and_near_the_bound(model, train, rollout, placeme
     assert report["peak_staging_bytes"] <= 256 << 20
 
 
+def test_coarse_rows_do_not_unbalance_later_tensors():
+    model = MODELS / "Llama-3.1-405B.json"
+    report = reshard.compile(model, "fsdp2:dp=5120", "vllm:tp=16,replicas=320").explain()
+    assert report["estimated_seconds"] <= 1.25 * report["lower_bound_seconds"]
+
+
 @pytest.mark.parametrize("disabled", ["balance", "relay", "collectives", "merge"])
 def test_each_optimisation_earns_its_place(disabled):
     def cost(**options):

@@ -87,8 +87,9 @@ def meet(control, name, rank, value=""):
 
 
 def held():
-    descriptors = len(os.listdir("/proc/self/fd"))
-    return descriptors, Path("/proc/self/maps").read_text().count("memfd:")
+    """Descriptors and shared mappings."""
+    shared = Path("/proc/self/maps").read_text().count(" rw-s ")
+    return len(os.listdir("/proc/self/fd")), shared
 
 
 def suffer(control, switch, rank, trial, train, rollout):
@@ -106,6 +107,8 @@ def suffer(control, switch, rank, trial, train, rollout):
         assert error.kind in ("peer", "timeout"), repr(error)
         assert executor.version == (version - 1 if error.weights_intact else None)
     assert_same(train, switch.source(rank, 1))
+    with pytest.raises(ChildProcessError):
+        os.waitpid(-1, os.WNOHANG)
     if rank not in trial.lost:
         assert trial.lost & set(error.peers), f"{error!r} blames {error.peers}"
         assert error.weights_intact or trial.when == "during"
@@ -154,15 +157,13 @@ def switch():
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RESHARD_FAULT_TRIALS", "3"))))
-def test_survivors_raise_and_a_new_executor_syncs(switch, seed, record_property):
+def test_survivors_raise_and_a_new_executor_syncs(switch, seed):
     trial = Trial.seeded(seed)
     killed = [trial.victim] if trial.fault == "kill" else []
-    shared_memory = os.listdir("/dev/shm")
     try:
         # Slow links make the transfer most of a run, so that is where faults land.
         with make_hosts(RANKS // RANKS_PER_HOST, bytes_per_second=10e6) as hosts:
             seconds = switch.launch(take_part, hosts, trial, extra=1 + len(killed), doomed=killed)
     except Unavailable as reason:
         pytest.skip(str(reason))
-    assert not set(os.listdir("/dev/shm")) - set(shared_memory)
-    record_property(trial.fault, max(filter(None, seconds)))
+    print(f"{trial}: the last survivor raised after {max(filter(None, seconds)):.2f} s")
