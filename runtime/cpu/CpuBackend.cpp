@@ -6,6 +6,12 @@
 namespace reshard {
 namespace {
 
+bool spansHosts(const TransportSetup &setup) {
+  return std::ranges::any_of(setup.members, [&](Rank member) {
+    return setup.hosts[member] != setup.hosts[setup.rank];
+  });
+}
+
 /// Steps run on the device's wire thread, as plain messages: through shared
 /// memory within a host, and through the network between hosts.
 class CpuTransport final : public Transport {
@@ -74,13 +80,8 @@ CpuTransport::CpuTransport(std::shared_ptr<CpuDevice> device,
     if (contains(groups[group], rank))
       for (Rank member : groups[group])
         groupHosts[group][hosts[member]].push_back(member);
-  if (std::ranges::all_of(setup.members, [&](Rank r) { return isNear(r); }))
-    return;
-  if (!connect)
-    throw Error(ErrorKind::Binding,
-                "the ranks cannot all share memory, and the CPU back end was "
-                "given no network");
-  network = connect(setup);
+  if (spansHosts(setup))
+    network = connect(setup);
 }
 
 void CpuTransport::abort() noexcept {
@@ -164,6 +165,11 @@ Backend makeCpuBackend(int threads, NetworkFactory network) {
   auto device = std::make_shared<CpuDevice>(threads);
   return {device,
           [device, network = std::move(network)](const TransportSetup &setup) {
+            // Before any rank starts to open another's shared memory.
+            if (!network && spansHosts(setup))
+              throw Error(ErrorKind::Binding,
+                          "the ranks cannot all share memory, and the CPU back "
+                          "end was given no network");
             return std::make_unique<CpuTransport>(device, setup, network);
           }};
 }
