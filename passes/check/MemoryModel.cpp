@@ -2,6 +2,7 @@
 
 #include "dialect/Quantities.h"
 #include "runtime/plan/Error.h"
+#include "runtime/plan/Overheads.h"
 
 #include <numeric>
 #include <set>
@@ -11,7 +12,8 @@ namespace reshard {
 namespace {
 
 /// A plan for no named cluster that stays below this is taken for a CPU run,
-/// which has no NCCL. It would be far from filling any GPU.
+/// which has no NCCL and keeps no tables on a device. It would be far from
+/// filling any GPU.
 constexpr int64_t leastGpuPlanBytes = int64_t{8} << 30;
 
 MemoryUse useOf(Side side) {
@@ -27,8 +29,9 @@ MemoryUse useOf(StateKind kind) { return static_cast<MemoryUse>(kind); }
 
 std::string_view memoryUseName(MemoryUse use) {
   constexpr std::array<std::string_view, numMemoryUses> names{
-      "grads",    "master",  "optimizer", "train_weights", "rollout_weights",
-      "kv_cache", "staging", "workspace", "connections",   "reserve"};
+      "grads",           "master",   "optimizer", "train_weights",
+      "rollout_weights", "kv_cache", "staging",   "workspace",
+      "connections",     "tables",   "reserve"};
   return names[static_cast<size_t>(use)];
 }
 
@@ -70,8 +73,40 @@ MemoryModel::MemoryModel(const Plan &plan)
     everything[rank][MemoryUse::Reserve] = plan.memory.reserve;
     most = std::max(most, everything[rank].total());
   }
-  if (plan.cluster.chosen || most >= leastGpuPlanBytes)
+  if (plan.cluster.chosen || most >= leastGpuPlanBytes) {
     addConnections();
+    addTables();
+  }
+}
+
+/// A GPU keeps a descriptor for each tensor of each move, and cutting a move at
+/// the edge of a window makes up to five more.
+void MemoryModel::addTables() {
+  const Layouts &layouts = plan.layouts;
+  std::map<Id, int64_t> bytesBySet;
+  for (const Phase &phase : plan.phases) {
+    for (const Stream &stream : phase.streams) {
+      int64_t copies = 5 * (phase.rounds - 1);
+      bool transforms = false;
+      for (const Move &move : stream.moves) {
+        const Piece &source = layouts.pieces[move.source];
+        copies += move.box[Layer].size() * move.box[Expert].size();
+        transforms |= source.scales != noId || source.loraA != noId;
+      }
+      bytesBySet[stream.pack.ranks] +=
+          copies * (transforms ? transformDescriptorBytes : descriptorBytes);
+      bytesBySet[stream.unpack.ranks] += copies * descriptorBytes;
+    }
+    for (Id id : phase.measures) {
+      const Piece &piece = layouts.pieces[id];
+      bytesBySet[piece.ranks] += piece.box[Layer].size() *
+                                 piece.box[Expert].size() *
+                                 transformDescriptorBytes;
+    }
+  }
+  for (auto [ranks, bytes] : bytesBySet)
+    for (Rank rank : layouts.rankSets[ranks])
+      everything[rank][MemoryUse::Tables] += bytes;
 }
 
 void MemoryModel::addConnections() {

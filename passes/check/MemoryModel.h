@@ -18,9 +18,10 @@ enum class MemoryUse : uint8_t {
   Staging,
   Workspace,
   Connections,
+  Tables,
   Reserve,
 };
-inline constexpr int numMemoryUses = 10;
+inline constexpr int numMemoryUses = 11;
 
 /// Such as `rollout_weights`.
 std::string_view memoryUseName(MemoryUse use);
@@ -80,6 +81,7 @@ private:
                                 bool everyRound);
   std::vector<LiveWeights> liveWeights(Rank rank, bool everyRound);
   void addConnections();
+  void addTables();
 
   const Plan &plan;
   std::vector<MemoryState> everything;

@@ -2,10 +2,14 @@
 
 #include "runtime/cuda/CopyKernel.h"
 #include "runtime/cuda/CudaMemory.h"
+#include "runtime/plan/Overheads.h"
 
 namespace reshard::cuda {
 
 namespace {
+
+static_assert(sizeof(Copy) + sizeof(int64_t) <= descriptorBytes &&
+              descriptorBytes + sizeof(Transform) <= transformDescriptorBytes);
 
 template <typename T> int64_t bytesOf(const std::vector<T> &values) {
   return roundUp(values.size() * sizeof(T), vectorBytes);

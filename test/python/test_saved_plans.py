@@ -1,0 +1,48 @@
+"""Plans and IR from earlier releases, and IR written by hand, still run.
+
+Never regenerate the files in test/fixtures: a new format version adds a folder.
+"""
+
+from pathlib import Path
+
+import pytest
+import reshard
+import torch
+from launcher import run_ranks
+from oracle import tiny_config
+from switching import Switch, sync_twice
+
+ROOT = Path(__file__).parents[2]
+SAVED = sorted((ROOT / "test/fixtures").glob("v*/*"))
+
+
+def test_every_version_has_a_plan_and_ir():
+    assert {path.name for path in SAVED} == {"switch.rplan", "imported.mlir", "lowered.mlir"}
+
+
+@pytest.mark.parametrize("route", ["pulls", "hosts"])
+@pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_saved_files_run(path, route):
+    switch = Switch(tiny_config(), "fsdp2:dp=6,dtype=float32", "vllm:tp=2,replicas=3", route)
+    switch.plan = reshard.Plan.load(path) if path.suffix == ".rplan" else reshard.compile(path)
+    switch.plan.verify()
+    switch.launch(sync_twice)
+
+
+def relay(rank, plan, transport):
+    weights = {"w": torch.zeros(10, 8, dtype=torch.bfloat16 if rank else torch.float32)}
+    side = {"rollout" if rank else "train": weights}
+    with reshard.Executor(plan, transport=transport, **side) as executor:
+        for version in (1, 2):
+            values = torch.arange(80.0).reshape(10, 8) / 3 * version
+            weights["w"][:] = torch.nan if rank else values
+            stats = executor.run(version)
+            assert torch.equal(weights["w"], values.to(weights["w"].dtype))
+    return stats.bytes_sent
+
+
+@pytest.mark.parametrize("transport", ["auto", "collective"])
+def test_the_hand_written_relay_runs(transport):
+    sent = run_ranks(relay, 3, reshard.compile(ROOT / "docs/examples/relay.mlir"), transport)
+    if transport == "collective":
+        assert sent == [160, 160, 0]
