@@ -130,7 +130,8 @@ def _bench_peak(plan: Plan, device: torch.device, transport: Any) -> dict[str, i
 
     measured, explained = switch_peak(bind, device), plan.explain()
     # No allocator sees NCCL's buffers.
-    planned = explained["peak_device_bytes"] - explained["peak_device_parts"]["connections"]
+    parts = explained["peak_device_parts"]
+    planned = explained["peak_device_bytes"] - parts["connections"] - parts["tables"]
     bound = max(sum(train), sum(rollout)) + max(rollout, default=0) + layouts.staging_bytes
     return {
         "measured_bytes": max(from_all_ranks(measured)),
