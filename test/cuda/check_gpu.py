@@ -109,7 +109,7 @@ class Checks:
         passed = re.findall(r"PASSED  \] (\d+)|(\d+) passed", output)
         skipped = re.findall(r"SKIPPED \] (\d+) test|(\d+) skipped", output)
         count = int("".join(passed[-1])) if passed else 0
-        detail = f"{count} tests" + (f", {''.join(skipped[-1])} skipped" if skipped else "")
+        detail = f"tests: {count}" + (f", {''.join(skipped[-1])} skipped" if skipped else "")
         self.rows.append((name, "passed" if count else "FAILED", detail))
 
     def sanitize(self):

@@ -99,7 +99,9 @@ def test_two_ranks(gpus):
 
 def _sync_one_side(process, name, gpus):
     rank, side = process // 2, ("train", "rollout")[process % 2]
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     sides = Sides(name, rank, gpus)
+    assert not gpus or all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
     with sides.bind([side]) as executor:
         for version in (1, 2):
             sides.step_to(version)
@@ -109,8 +111,7 @@ def _sync_one_side(process, name, gpus):
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("one-rank", 1), ("two-ranks", 2)])
-def test_two_processes_share_a_gpu_under_expandable_segments(gpus, name, ranks, monkeypatch):
-    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+def test_two_processes_share_a_gpu_under_expandable_segments(gpus, name, ranks):
     run_ranks(_sync_one_side, 2 * ranks, name, gpus, group=False)
 
 
