@@ -91,6 +91,8 @@ Context::Scope::Scope(CUctx_st *handle) {
     driver().setContext(handle);
 }
 
+// The constructor has found the driver, which is all that can throw.
+// NOLINTNEXTLINE(bugprone-exception-escape)
 Context::Scope::~Scope() {
   CUcontext current = nullptr;
   driver().getContext(&current);

@@ -109,7 +109,8 @@ void CudaProgram::launch(Lane lane, int32_t batch) {
   Context::Scope scope(device.context());
   auto &[bases, stale] = lanes[static_cast<int>(lane)];
   if (!stale.empty())
-    check(cudaMemcpyAsync(bases + stale.lo, hostBases() + stale.lo,
+    check(cudaMemcpyAsync(static_cast<void *>(bases + stale.lo),
+                          static_cast<const void *>(hostBases() + stale.lo),
                           stale.size() * sizeof *bases, cudaMemcpyHostToDevice,
                           device.stream(lane)),
           "upload the tensors' addresses");

@@ -212,7 +212,7 @@ protected:
   Bytes memory;
   CopyTable table;
   std::map<int64_t, DType> nans;
-  std::mt19937_64 random{7};
+  std::mt19937_64 random{7}; // NOLINT(bugprone-random-generator-seed)
 };
 
 TEST_F(KernelTest, CastsEveryPairAtOddSizesAndOffsets) {

@@ -14,7 +14,8 @@ namespace reshard::fake {
 namespace {
 
 template <typename T> T *reachAll(T *address, int64_t count) {
-  std::byte *backing = reach(address, count * sizeof(T));
+  std::byte *backing =
+      reach(static_cast<const void *>(address), count * sizeof(T));
   if (!backing)
     throw std::out_of_range("a kernel reaches outside mapped memory");
   return reinterpret_cast<T *>(backing);

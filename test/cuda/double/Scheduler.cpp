@@ -60,7 +60,7 @@ Scheduler &Scheduler::current() {
   return *scheduler;
 }
 
-Scheduler::Scheduler() { queues[nullptr]; }
+Scheduler::Scheduler() : random(controls().seed) { queues[nullptr]; }
 
 cudaStream_t Scheduler::createStream() {
   static uintptr_t nextHandle = 16;
