@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from oracle import EMBEDDING, assert_same, make_checkpoint, poison, tiny_config
+from reshard._native import _C
 from switching import ROUTES, Switch, sync_twice
 
 SMALL_HEADS = {"hidden_size": 8, "num_attention_heads": 4}
@@ -176,3 +177,22 @@ def test_casts_equal_torch(source, target):
     switch = Switch(config, f"fsdp2:dp=2,dtype={source}", f"hf:dtype={target}", staging="1MiB")
     for switch.route in ("pulls", "staged"):
         switch.launch(cast)
+
+
+def memory_of_a_run(rank, switch):
+    train, rollout = switch.tensors(rank)
+    with switch.bind(rank, train, rollout) as executor:
+        switch.sync(executor, train, rollout, 1)
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            executor.run()
+        switch.sync(executor, train, rollout, 2)
+        events = profile.kineto_results.events()
+        return _C.device_bytes(executor._native) + sum(max(event.nbytes(), 0) for event in events)
+
+
+@pytest.mark.parametrize("route", ["pulls", "staged"])
+def test_no_stack_of_experts_is_built(route):
+    # 96 KiB of experts, split on one side and stacked on the other.
+    config = tiny_config(**MIXTURE | {"num_experts": 8, "moe_intermediate_size": 64})
+    switch = Switch(config, "megatron:dp=2,ep=2", "vllm:tp=2", route, staging="16KiB")
+    assert max(switch.launch(memory_of_a_run)) <= 16 * 1024
