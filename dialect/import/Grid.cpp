@@ -13,6 +13,10 @@ std::vector<std::string_view> ordered(const Spec &spec,
   std::vector<std::string_view> order = split(spec.text("order"), '-');
   if (!regrouping.empty() && std::ranges::count(order, regrouping) == 1)
     std::erase(order, regrouping);
+  // One order string may serve layouts that lack some of the usual axes.
+  for (std::string_view usual : {"tp", "dp", "pp"})
+    if (std::ranges::count(axes, usual) == 0)
+      std::erase(order, usual);
   for (std::string_view axis : order)
     if (std::ranges::count(axes, axis) == 0 ||
         std::ranges::count(order, axis) > 1)

@@ -88,7 +88,7 @@ void Executor::Impl::run(const RunOptions &options, RunStats &stats) {
   if (!refusal)
     refusal = refusalOf([&] { runner->prepare(options); });
   endPhase("prepare");
-  bool verify = team.vote(options.verify, refusal);
+  bool verify = team.vote(options.verify, refusal, /*startsRun=*/true);
   endPhase("wait");
 
   intact = false;
@@ -190,6 +190,10 @@ int64_t Executor::deviceBytes() const {
   auto size = [](const auto &memory) { return memory ? memory->size() : 0; };
   const std::optional<Binding> &binding = impl->binding;
   return binding ? size(binding->staging) + size(binding->workspace) : 0;
+}
+
+std::string Executor::keyPrefix() const {
+  return impl->binding ? impl->binding->team->store.prefix : "";
 }
 
 const std::vector<std::string> &Executor::warnings() const {

@@ -122,6 +122,8 @@ public:
   bool pulls() const;
   /// The device memory that it holds: this rank's staging, and workspace.
   int64_t deviceBytes() const;
+  /// Starts every key of this binding in the store, and of no other.
+  std::string keyPrefix() const;
   /// What the user should hear about the binding.
   const std::vector<std::string> &warnings() const;
 

@@ -29,6 +29,8 @@ struct LocalTensor {
   int64_t storageOffset = 0;
   /// It is no error if the plan does not know it, as with a module's caches.
   bool optional = false;
+  /// It is a live parameter, so another copy of it may come to differ.
+  bool trained = false;
 };
 
 /// One side's tensors in this process, in any order.

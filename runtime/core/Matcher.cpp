@@ -140,9 +140,11 @@ void Matcher::assign(Id index) {
   if (sameMemory(first, tensor) || Geometry::of(tensor).span() == 0)
     return;
   // A checkpoint may hold a tied weight twice. The plan reads it by its own
-  // name, but it would write only one of a rollout's two copies.
+  // name, but it would write only one of a rollout's two copies, and two that
+  // are trained drift apart.
   std::string own = unwrap(layouts.buffers[slot.buffer].name);
-  if (table.side == Side::Rollout || unwrap(first.name) == unwrap(tensor.name))
+  if (table.side == Side::Rollout || first.trained || tensor.trained ||
+      unwrap(first.name) == unwrap(tensor.name))
     complain("tensors ", first.name, " and ", tensor.name,
              " are one tensor in the plan but separate copies here, so one "
              "would go stale; tie them or pass only one");

@@ -7,17 +7,23 @@
 namespace reshard {
 namespace {
 
-/// A ballot is three counts in one word, so that ballots can be added.
-constexpr int fieldBits = 20;
+/// A ballot is four counts in one word, so that ballots can be added.
+constexpr int fieldBits = 16;
 constexpr int64_t oneVoter = 1;
 constexpr int64_t oneFlag = oneVoter << fieldBits;
 constexpr int64_t oneRefusal = oneFlag << fieldBits;
+constexpr int64_t oneRun = oneRefusal << fieldBits;
 constexpr int64_t maxRefusalsRead = 64;
 
 /// How often a waiting process looks for failures that cost a call to find.
 constexpr double watchSeconds = 0.1;
 /// How long the living have to answer a roll call.
 constexpr double rollCallSeconds = 0.75;
+
+/// How many of `one` the ballots in `sum` hold.
+int64_t countOf(int64_t sum, int64_t one) {
+  return static_cast<int64_t>(static_cast<uint64_t>(sum) / one % oneFlag);
+}
 
 Error lost(const Member &member, std::string_view how) {
   std::string_view who = member.train == member.rollout ? ""
@@ -118,7 +124,8 @@ void Team::numberHosts(bool isolated) {
                  : numbers.emplace(member.host, numbers.size()).first->second;
 }
 
-bool Team::vote(bool flag, const std::optional<Error> &refusal) {
+bool Team::vote(bool flag, const std::optional<Error> &refusal,
+                bool startsRun) {
   std::vector<std::string> spent = std::exchange(spentKeys, {});
   if (refusal) {
     std::string counter = concat("refusals/", votes);
@@ -126,14 +133,24 @@ bool Team::vote(bool flag, const std::optional<Error> &refusal) {
     store.set(key, Encoder().number(self().rank).error(refusal).bytes);
     spentKeys = {counter, key};
   }
-  int64_t sum = countBallots(oneVoter + (flag ? oneFlag : 0) +
-                             (refusal ? oneRefusal : 0));
+  int64_t sum =
+      countBallots(oneVoter + (flag ? oneFlag : 0) +
+                   (refusal ? oneRefusal : 0) + (startsRun ? oneRun : 0));
   ++votes;
   for (const std::string &key : spent)
     store.erase(key);
-  if (sum >= oneRefusal)
-    throwRefusals(sum / oneRefusal);
-  return sum >= oneFlag;
+  if (int64_t refusals = countOf(sum, oneRefusal))
+    throwRefusals(refusals);
+  // A run among votes of another kind would read tensors that nobody holds
+  // still.
+  if (int64_t runs = countOf(sum, oneRun);
+      runs != 0 && runs != std::ssize(members))
+    throw Refusal(
+        Error(ErrorKind::Binding,
+              concat(runs, " of ", members.size(),
+                     " processes called run and the others enter_rollout; make "
+                     "the same call everywhere")));
+  return countOf(sum, oneFlag) != 0;
 }
 
 int64_t Team::countBallots(int64_t ballot) {
@@ -147,7 +164,9 @@ int64_t Team::countBallots(int64_t ballot) {
   if (!onOneHost()) {
     std::string key = concat("votes/", votes);
     sum = store.add(key, ballot);
-    auto complete = [&] { return sum % oneFlag == std::ssize(members); };
+    auto complete = [&] {
+      return countOf(sum, oneVoter) == std::ssize(members);
+    };
     if (complete())
       spentKeys.push_back(key);
     else

@@ -58,8 +58,9 @@ public:
   void meetNeighbours();
 
   /// A barrier. Returns whether any process raised its flag. If any gives a
-  /// reason to refuse, all throw a Refusal.
-  bool vote(bool flag, const std::optional<Error> &refusal = std::nullopt);
+  /// reason to refuse, or only some start a run, all throw a Refusal.
+  bool vote(bool flag, const std::optional<Error> &refusal = std::nullopt,
+            bool startsRun = false);
   /// Waits until a neighbour's counter reaches `value`.
   void await(Process process, Signal Beacon::*counter, uint32_t value);
   /// The same for the partner's milestone, whatever else has failed.

@@ -73,7 +73,11 @@ c10::Device chooseDevice(const TorchOptions &options) {
 
 LocalTensor describe(const NamedTensor &named) {
   LocalTensor result{
-      .name = named.name, .chunk = named.chunk, .optional = named.optional};
+      .name = named.name,
+      .chunk = named.chunk,
+      .optional = named.optional,
+      .trained = named.trained ||
+                 (named.tensor.defined() && named.tensor.requires_grad())};
   const at::Tensor &tensor = named.tensor;
   if (!isPlain(tensor)) {
     result.otherDType = "a sparse, lazy or subclassed tensor";

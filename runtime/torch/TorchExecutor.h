@@ -19,6 +19,8 @@ struct NamedTensor {
   int32_t chunk = 0;
   /// It is no error if the plan does not know it, as with a module's caches.
   bool optional = false;
+  /// It is a live parameter, so another copy of it may come to differ.
+  bool trained = false;
 };
 
 /// Fields that BindOptions has too mean what they mean there.

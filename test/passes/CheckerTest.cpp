@@ -81,10 +81,7 @@ constexpr auto sends = everyList<&Phase::steps, &Step::sends>;
 constexpr auto collectives = everyList<&Phase::steps, &Step::collectives>;
 
 constexpr auto drop = [](auto &list, auto at) { list.erase(at); };
-constexpr auto repeat = [](auto &list, auto at) {
-  auto copy = *at;
-  list.push_back(copy);
-};
+constexpr auto repeat = [](auto &list, auto at) { list.push_back(*at); };
 
 TEST(Checker, RefusesAnythingDropped) {
   Plan plan = relayedPlan();
@@ -204,7 +201,7 @@ TEST(PlanFile, RefusesDamage) {
   EXPECT_THAT(parse(bytes + "x"), HasSubstr("after its header"));
   EXPECT_THAT(parse(std::string(bytes).replace(4, 1, "\x02")),
               HasSubstr("format version 2"));
-  std::mt19937 random(1);
+  std::mt19937 random(1); // NOLINT(bugprone-random-generator-seed)
   for (int trial = 0; trial < 200; ++trial) {
     std::string flipped = bytes;
     flipped[random() % bytes.size()] ^= static_cast<char>(1 << random() % 8);

@@ -53,7 +53,7 @@ protected:
     return all;
   }
 
-  std::mt19937 random{7};
+  std::mt19937 random{7}; // NOLINT(bugprone-random-generator-seed)
 };
 
 TEST_F(Geometry, CarvingKeepsEveryElementOnce) {

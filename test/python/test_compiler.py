@@ -228,6 +228,14 @@ def test_bad_commands(arguments, status, message, tmp_path):
     assert not os.listdir(tmp_path)
 
 
+def test_no_output_replaces_a_config_or_comes_alone(tmp_path):
+    (config := tmp_path / "config.json").write_bytes(SMALL.read_bytes())
+    assert "overwrite" in command("compile", tmp_path, *LAYOUTS, "-o", config, status=1)
+    reshard.compile(tmp_path, "fsdp2:dp=2,order=tp-dp-pp", "hf").save(tmp_path / "plan")
+    command("explain", "plan", "--html=page", "--trace=absent/trace", status=1, cwd=tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["config.json", "plan"]
+
+
 def test_a_full_disk_leaves_nothing(tmp_path):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))

@@ -38,11 +38,10 @@ def relay(rank, plan, transport):
             weights["w"][:] = torch.nan if rank else values
             stats = executor.run(version)
             assert torch.equal(weights["w"], values.to(weights["w"].dtype))
-    return stats.bytes_sent
+    return stats.bytes_received
 
 
 @pytest.mark.parametrize("transport", ["auto", "collective"])
 def test_the_hand_written_relay_runs(transport):
-    sent = run_ranks(relay, 3, reshard.compile(ROOT / "docs/examples/relay.mlir"), transport)
-    if transport == "collective":
-        assert sent == [160, 160, 0]
+    plan = reshard.compile(ROOT / "docs/examples/relay.mlir")
+    assert run_ranks(relay, 3, plan, transport) == [0, 160, 160]

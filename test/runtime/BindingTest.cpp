@@ -110,11 +110,11 @@ TEST(Binding, RefusesWrongShapesDtypesAndStrides) {
         options.rollout->tensors[2].strides = {0, 1};
       },
       {"rank 1: ",
-       "train tensor layers.1.weight has shape [3, 12] but the plan expects "
-       "[3, 24]",
+       ("train tensor layers.1.weight has shape [3, 12] but the plan expects "
+        "[3, 24]"),
        "layers.2.weight has strides [24] for shape [3, 24]",
-       "rollout tensor layers.0.weight is float16 but the plan expects "
-       "bfloat16",
+       ("rollout tensor layers.0.weight is float16 but the plan expects "
+        "bfloat16"),
        "layers.1.weight is bool", "strides [0, 1], so its elements overlap"});
 }
 

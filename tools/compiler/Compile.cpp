@@ -43,6 +43,7 @@ void runCompile() {
   if (!emitsIR && !output.given())
     throw UsageError("-o is missing; say where to write the plan");
   output.protect(flags.modelPath());
+  output.protect(flags.modelPath() + "/config.json");
 
   CompileOptions options = flags.options();
   CompileInput input = readInput();

@@ -17,6 +17,11 @@ void TextFlag::protect(const std::string &input) const {
   std::error_code unknown;
   if (std::filesystem::equivalent(input, getValue(), unknown))
     refuse("writing ", getValue(), " would overwrite the input");
+  std::filesystem::path folder =
+      std::filesystem::path(getValue()).parent_path();
+  if (!folder.empty() && !std::filesystem::is_directory(folder, unknown))
+    refuse("cannot write ", getValue(), ": there is no folder ",
+           folder.string());
 }
 
 std::optional<int64_t> TextFlag::number(Range range) const {

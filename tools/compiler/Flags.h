@@ -50,7 +50,8 @@ public:
   /// As typed, such as `--staging`.
   std::string spelling() const { return "--" + ArgStr.str(); }
 
-  /// Refuses a flag that names an output file if that file is `input`.
+  /// Refuses a flag that names an output file if that file is `input`, or has
+  /// no folder.
   void protect(const std::string &input) const;
 
   std::optional<int64_t> bytes() const;

@@ -59,7 +59,8 @@ Mesh expertMesh(const Spec &spec, const Mesh &dense) {
   Cut etp{"etp", spec.size("etp", spec.size("tp"))};
   etp.mustDivide(perStage, "ranks of a stage");
   Cut ep{"ep", spec.size("ep")};
-  ep.mustDivide(perStage / etp.count, "groups of etp ranks in a stage");
+  ep.mustDivide(perStage / etp.count,
+                "groups of etp ranks in a stage (etp defaults to tp)");
 
   std::vector<std::string_view> order;
   if (spec.has("order"))

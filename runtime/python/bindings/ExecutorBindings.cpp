@@ -4,16 +4,16 @@
 namespace reshard::python {
 namespace {
 
-/// Name, tensor, chunk and whether it is optional.
-using Entries =
-    std::optional<std::vector<std::tuple<std::string, py::object, int, bool>>>;
+/// Name, tensor, chunk, and whether it is optional and trained.
+using Entries = std::optional<
+    std::vector<std::tuple<std::string, py::object, int, bool, bool>>>;
 
 std::optional<std::vector<NamedTensor>> toNamed(const Entries &entries) {
   if (!entries)
     return std::nullopt;
   std::vector<NamedTensor> result;
-  for (const auto &[name, tensor, chunk, optional] : *entries)
-    result.push_back({name, toTensor(tensor), chunk, optional});
+  for (const auto &[name, tensor, chunk, optional, trained] : *entries)
+    result.push_back({name, toTensor(tensor), chunk, optional, trained});
   return result;
 }
 
@@ -99,6 +99,9 @@ void bindExecutor(py::module_ &module) {
           "version", [](TorchExecutor &self) { return self.core().version(); })
       .def_property_readonly(
           "pulls", [](TorchExecutor &self) { return self.core().pulls(); })
+      .def_property_readonly(
+          "key_prefix",
+          [](TorchExecutor &self) { return self.core().keyPrefix(); })
       .def_property_readonly("warnings", [](TorchExecutor &self) {
         return self.core().warnings();
       });

@@ -50,6 +50,7 @@ class RunStats:
 class Executor:
     version: int | None
     pulls: bool
+    key_prefix: str
     warnings: list[str]
     def __init__(
         self,
@@ -57,8 +58,8 @@ class Executor:
         rank: int,
         store: Store,
         name: str,
-        train: list[tuple[str, Tensor, int, bool]] | None,
-        rollout: list[tuple[str, Tensor, int, bool]] | None,
+        train: list[tuple[str, Tensor, int, bool, bool]] | None,
+        rollout: list[tuple[str, Tensor, int, bool, bool]] | None,
         replicas: list[int] | None,
         pulls: bool,
         timeout: float,

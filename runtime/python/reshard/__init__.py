@@ -45,6 +45,7 @@ _LAZY = {
 }
 
 __all__ = ["Error", "Layout", "Plan", "compile"]
+__all__ += _LAZY
 
 
 def __getattr__(name: str) -> Any:
@@ -54,4 +55,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, *_LAZY])
+    return sorted(__all__)

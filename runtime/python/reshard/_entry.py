@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -61,6 +62,7 @@ class Entry:
             stats = self._follow_plan(version, verify)
         except Error as error:
             if self._failure:
+                error.weights_intact &= self._failure.weights_intact
                 raise error from self._failure.__cause__
             raise
         phases = stats.phases | self._phases
@@ -104,6 +106,12 @@ class Entry:
         for action, kind in self._memory.enter:
             if action in ("offload", "release", "transfer_and_offload"):
                 found = self._state.storages([kind]).items()
+                if kind == "optimizer" and optimizer is None and "train" in sides:
+                    warnings.warn(
+                        "the plan counts on offloading the optimizer, but the executor has none; "
+                        "pass optimizer=",
+                        stacklevel=2,
+                    )
                 # What the user has offloaded stays the user's to reload.
                 self._undo.moved[kind] = [
                     held for key, held in found if key not in shared and not is_away(held.tensor)

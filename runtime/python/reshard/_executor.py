@@ -83,8 +83,9 @@ class Executor:
             engines = _engines(replicas)
             if transport not in ("auto", "collective"):
                 raise Error(f"transport is {transport!r}; expected 'auto' or 'collective'")
-            own_store = dist.PrefixStore(f"reshard/switch/{name}", self._store)
-            self._switch = Switch(layouts, own_store, self.rank, optimizer, hooks)
+            if not self._sides and self.rank in layouts.train.ranks:
+                raise Error(f"the plan trains on rank {self.rank}; pass train=", kind="binding")
+            self._switch = Switch(layouts, self.rank, optimizer, hooks)
             for side, value in self._sides.items():
                 self._bound[side] = Tensors(value)
                 check_placements(self._bound[side], self._corners[side])
@@ -103,6 +104,7 @@ class Executor:
             timeout=self._timeout,
             refusal=refusal,
         )
+        self._store = dist.PrefixStore(f"{self._native.key_prefix}switch", self._store)
         for warning in self._native.warnings:
             warnings.warn(warning, stacklevel=2)
 

@@ -1,5 +1,6 @@
 """The functions through which an engine sleeps, wakes and learns of new weights."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,10 +29,15 @@ class Hooks:
     def call(self, name: str) -> None:
         function = self._functions.get(name)
         try:
-            if function is not None:
-                function()
+            if function is not None and inspect.isawaitable(result := function()):
+                if inspect.iscoroutine(result):
+                    result.close()
+                raise Error("it is asynchronous, but a hook must be done when it returns")
         except Exception as error:
-            raise step_error(f"hook {name}", self._rank, error) from error
+            failure = step_error(f"hook {name}", self._rank, error)
+            # Whatever the engine derives from its new weights may be stale.
+            failure.weights_intact = name != "after_update"
+            raise failure from error
 
 
 def step_error(step: str, rank: int, error: Exception) -> Error:

@@ -27,6 +27,8 @@ _guards: WeakKeyDictionary[Any, RemovableHandle] = WeakKeyDictionary()
 
 def offload(
     *targets: Any,
+    model: Any = None,
+    optimizer: Any = None,
     kinds: Kinds = None,
     drop_grads: bool = False,
     frozen: bool = False,
@@ -44,7 +46,7 @@ def offload(
         "weights": Residency.FROZEN if frozen else Residency.OFFLOADED,
     }
     with timed("offload"):
-        state = State(*targets)
+        state = State(*targets, model, optimizer)
         storages = state.storages(chosen).values()
         move_out(
             [(held, special.get(held.kind, Residency.OFFLOADED)) for held in storages], non_blocking
@@ -52,11 +54,17 @@ def offload(
         guard(state)
 
 
-def reload(*targets: Any, kinds: Kinds = None, non_blocking: bool = False) -> None:
+def reload(
+    *targets: Any,
+    model: Any = None,
+    optimizer: Any = None,
+    kinds: Kinds = None,
+    non_blocking: bool = False,
+) -> None:
     """Undoes `offload`. What is already on its device stays as it is."""
     chosen = parse_kinds(kinds)
     with timed("reload"):
-        move_in(State(*targets).storages(chosen).values(), non_blocking)
+        move_in(State(*targets, model, optimizer).storages(chosen).values(), non_blocking)
 
 
 @contextmanager

@@ -61,16 +61,17 @@ def make_group(
     group = dist.ProcessGroup(store, index, size)
     try:
         gloo = dist.ProcessGroupGloo(dist.PrefixStore("cpu", store), index, size, limit)
+        group._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
+        group._set_default_backend(kinds.GLOO)
+        _register(group)
     except RuntimeError as error:
         raise Error(f"ranks {ranks} did not all ask for their group: {error}", "timeout") from None
-    group._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
     if cuda:
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = limit
         nccl = dist.ProcessGroupNCCL(dist.PrefixStore("cuda", store), index, size, options)
         group._register_backend(torch.device("cuda"), kinds.NCCL, nccl)
-    group._set_default_backend(kinds.NCCL if cuda else kinds.GLOO)
-    _register(group)
+        group._set_default_backend(kinds.NCCL)
     return group
 
 

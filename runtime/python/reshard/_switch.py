@@ -22,12 +22,10 @@ if TYPE_CHECKING:
 class Switch:
     """It outlasts the executor's `close`, so the way back is always open."""
 
-    def __init__(
-        self, plan: _C.Plan, store: dist.Store, rank: int, optimizer: Any, hooks: Any
-    ) -> None:
+    def __init__(self, plan: _C.Plan, rank: int, optimizer: Any, hooks: Any) -> None:
         State(optimizer)  # Refuses what is no optimizer now, while all ranks are binding.
         self._optimizer, self._hooks = optimizer, Hooks(hooks, rank)
-        self._store, self._memory = store, _C.MemoryPlan(plan)
+        self._memory = _C.MemoryPlan(plan)
         self._meshes = {"train": plan.train, "rollout": plan.rollout}
         self._random: RandomStates | None = None
         self._groups: dict[str, dist.ProcessGroup] = {}
@@ -50,6 +48,8 @@ class Switch:
             try:
                 return entry.run(self._optimizer, version, verify)
             except BaseException as error:
+                if isinstance(error, Error) and undo.rollout_weights:
+                    error.weights_intact = False  # Managed weights have been freed.
                 self.turn_back(executor, error)
                 raise
 
@@ -96,8 +96,8 @@ class Switch:
         name = f"{self.phase}/{axis}/{ranks[0]}"
         if name not in self._groups:
             # Members count alike, so no group meets on an earlier one's keys.
-            count = self._store.add(f"groups/{name}/count/{rank}", 1)
-            store = dist.PrefixStore(f"groups/{name}/{count}", self._store)
+            count = executor._store.add(f"groups/{name}/count/{rank}", 1)
+            store = dist.PrefixStore(f"groups/{name}/{count}", executor._store)
             cuda = any(tensor.is_cuda for tensor in executor._bound[self.phase].given.values())
             self._groups[name] = make_group(store, ranks, rank, cuda, executor._timeout)
         return self._groups[name]
@@ -110,11 +110,11 @@ class Switch:
             leader = ranks_along(self._meshes["rollout"], "tp", executor.rank)[0]
         try:
             if is_engine and leader == executor.rank:
-                self._store.set(f"seeds/{leader}", str(seed))
-                self._store.wait([f"seeds/{leader}"])  # `set` alone may land after the barrier.
+                executor._store.set(f"seeds/{leader}", str(seed))
+                executor._store.wait([f"seeds/{leader}"])  # `set` alone may land after the barrier.
             _C.agree(executor._native, None)
             return RandomStates(
-                int(self._store.get(f"seeds/{leader}")) if is_engine else seed, leader
+                int(executor._store.get(f"seeds/{leader}")) if is_engine else seed, leader
             )
         except dist.DistError as error:
             raise Error(f"lost the store: {error}", kind="peer") from None

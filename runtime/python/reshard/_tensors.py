@@ -103,9 +103,9 @@ class Tensors:
         same = len(objects) == len(self._objects) and names == self._names
         return same and all(map(operator.is_, objects, self._objects))
 
-    def entries(self) -> list[tuple[str, torch.Tensor, int, bool]]:
+    def entries(self) -> list[tuple[str, torch.Tensor, int, bool, bool]]:
         return [
-            (name, local_tensor(tensor), chunk, name in self._buffers)
+            (name, local_tensor(tensor), chunk, name in self._buffers, tensor.requires_grad)
             for (chunk, name), tensor in self.given.items()
         ]
 
