@@ -97,7 +97,7 @@ def local_buffers(side: Side) -> list[tuple[Buffer, torch.Tensor, bool]]:
     """Each distinct tensor, with a Buffer that has no pieces yet, and whether it is a parameter."""
     tensors = Tensors(side)
     found: dict[Any, tuple[Buffer, torch.Tensor, bool]] = {}
-    for (name, local, chunk, is_buffer), given in zip(
+    for (name, local, chunk, is_buffer, _), given in zip(
         tensors.entries(), tensors.given.values(), strict=True
     ):
         name = _WRAPPERS.sub("", name)
