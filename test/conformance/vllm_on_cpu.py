@@ -33,6 +33,7 @@ from vllm.model_executor.layers import mla
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.quantization import fp8 as fp8_layers
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models.utils import _model_to_pp_missing_layer_names
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 # The latent attention kernel has no CPU back end. It has no weights of its own either.
@@ -82,3 +83,5 @@ def engine(config, tp=1, pp=1, dp=1, ep=1, fp8=False):
             yield model
         finally:
             distributed.destroy_model_parallel()
+            # Keyed by id(), which a later model may get again.
+            _model_to_pp_missing_layer_names.clear()
