@@ -41,8 +41,8 @@ sys.modules["sgl_kernel"] = Kernels("sgl_kernel")
 sys.modules["sgl_kernel"].__spec__ = importlib.machinery.ModuleSpec("sgl_kernel", None)
 
 # SGLang would import each of its hundreds of model files, in every process.
-MODELS = """deepseek_nextn deepseek_v2 glm4_moe gpt2 llama mistral mixtral olmo2 qwen2 qwen2_5_vl qwen3
-    qwen3_moe"""
+MODELS = """deepseek_nextn deepseek_v2 glm4_moe gpt2 llama mistral mixtral olmo2 qwen2 qwen2_5_vl
+    qwen3 qwen3_moe"""
 _files = Path(importlib.util.find_spec("sglang").origin).parent.glob("srt/models/*.py")
 os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join({f.stem for f in _files} - {*MODELS.split()})
 
