@@ -8,8 +8,12 @@ import os
 import torch
 import vllm_on_cpu  # noqa: F401
 from torch.nn import functional
-from vllm import LLM, _cpu_ops
+from vllm import LLM, _cpu_ops, _custom_ops
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
+from vllm.model_executor.utils import replace_parameter
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.worker import cpu_worker, gpu_worker
 
@@ -48,6 +52,32 @@ def pack_linear(layer, *_, **__):
     layer.cpu_linear = lambda x, _, bias: x @ packed if bias is None else x @ packed + bias
 
 
+def route(weights, indices, _, logits, renormalize=False, *__, **___):
+    best = logits.float().softmax(-1).topk(weights.size(1))
+    weights.copy_(best.values / best.values.sum(-1, keepdim=True) if renormalize else best.values)
+    indices.copy_(best.indices)
+
+
+def pad_experts(_, hidden_size, intermediate_size_per_partition, *__, **___):
+    return hidden_size, -(-intermediate_size_per_partition // 16) * 16
+
+
+def pack_experts(_, layer):
+    """Keeps the experts transposed in their own memory, as kernels that repack weights do."""
+    for name in ("w13_weight", "w2_weight"):
+        replace_parameter(layer, name, getattr(layer, name).mT.contiguous())
+
+
+def apply_experts(_, layer, x, topk_weights, topk_ids, **__):
+    slots = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
+    result = torch.zeros_like(x)
+    for slot, (first, second) in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
+        gate, up = (x @ first).chunk(2, -1)
+        share = (topk_weights * (slots == slot)).sum(-1, keepdim=True).to(x.dtype)
+        result += share * ((functional.silu(gate) * up) @ second)
+    return result
+
+
 class Memory:
     """Stands in for vLLM's CUDA allocator: what sleeps becomes NaN, and each call is noted."""
 
@@ -81,6 +111,17 @@ class Worker(cpu_worker.CPUWorker):
     def configure(self, section, name, value):
         setattr(getattr(self.vllm_config, section), name, value)
 
+    def fail_once(self):
+        """The last worker's kernel fails as it processes the next weights."""
+        if self.rank == self.parallel_config.world_size - 1:
+            method = self.get_model().model.layers[0].self_attn.o_proj.quant_method
+
+            def fail(_):
+                del method.process_weights_after_loading
+                raise ValueError("the kernel has no room to repack")
+
+            method.process_weights_after_loading = fail
+
     def move_weight_once(self):
         """Imitates a kernel back end whose processing of a weight gives it a new address."""
         if self.rank == 1:
@@ -100,26 +141,32 @@ _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 _cpu_ops.cpu_attn_reshape_and_cache = write_cache
 _cpu_ops.cpu_attention_with_kv_cache = attend
 layer_utils.dispatch_cpu_unquantized_gemm = pack_linear
+_custom_ops.topk_softmax = route
+UnquantizedFusedMoEMethod.maybe_roundup_sizes = pad_experts
+UnquantizedFusedMoEMethod.process_weights_after_loading = pack_experts
+UnquantizedFusedMoEMethod.apply = apply_experts
+# vLLM's runner for CPUs without Triton is many times as fast as the GPU's under the interpreter.
+CpuPlatform.uses_standalone_cpu_model_runner = lambda *_: "STAND_IN_GPU_RUNNER" not in os.environ
 torch._dynamo.config.disable = True
 # Sleep asserts that free memory grows, which a busy host's need not.
 torch.accelerator.get_memory_info = lambda *_: (1 << 34, 1 << 34)
 
 
+SETTINGS = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "compilation_config": {"custom_ops": ["none"]},
+    "max_model_len": 64,
+    "max_num_seqs": 4,
+    "block_size": 32,
+    "kernel_config": {"enable_jit_warmup": False},
+    "kv_cache_memory_bytes": 1 << 20,
+    "worker_cls": "vllm_generation.Worker",
+}
+TINY = SETTINGS | {"load_format": "dummy", "skip_tokenizer_init": True}
+
+
 def start(folder, **options):
     """An engine with random weights, for the config.json in `folder`."""
     torch.set_num_threads(1)
-    return LLM(
-        str(folder),
-        load_format="dummy",
-        dtype="float32",
-        skip_tokenizer_init=True,
-        enforce_eager=True,
-        compilation_config={"custom_ops": ["none"]},
-        max_model_len=64,
-        max_num_seqs=4,
-        block_size=32,
-        kernel_config={"enable_jit_warmup": False},
-        kv_cache_memory_bytes=1 << 20,
-        worker_cls=f"{__name__}.Worker",
-        **options,
-    )
+    return LLM(str(folder), **TINY | options)

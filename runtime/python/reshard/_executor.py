@@ -21,7 +21,7 @@ from reshard._tensors import Side
 from reshard.memory._memory_log import timed, watch_device
 from reshard.trainers._reading import Exclude
 
-_DEFAULT_TIMEOUT = 300.0
+DEFAULT_TIMEOUT = 300.0
 _LANES = ("pack", "wire", "unpack", "host")
 
 
@@ -65,7 +65,7 @@ class Executor:
         name: str = "",
         replicas: Iterable[int] | None = None,
         transport: Literal["auto", "collective"] = "auto",
-        timeout: float = _DEFAULT_TIMEOUT,
+        timeout: float = DEFAULT_TIMEOUT,
         replay: Replay | None = None,
         rehearse: Rehearse | None = None,
         device: torch.device | str | int | None = None,
@@ -82,10 +82,10 @@ class Executor:
         self._job = job = Job(layouts, self.rank, train, rollout)
         self._meshes = {"train": layouts.train, "rollout": layouts.rollout}
         job.replay, job.rehearse = replay, rehearse
-        seconds, engines, gpu, refusal = _DEFAULT_TIMEOUT, None, -1, None
+        seconds, engines, gpu, refusal = DEFAULT_TIMEOUT, None, -1, None
         # From here on a fault must reach the other ranks, which are waiting for this one.
         try:
-            seconds = _seconds(timeout)
+            seconds = timeout_seconds(timeout)
             engines = _engines(replicas)
             if transport not in ("auto", "collective"):
                 raise Error(f"transport is {transport!r}; expected 'auto' or 'collective'")
@@ -295,7 +295,7 @@ def _integer(name: str, value: Any, bits: int) -> int:
     raise Error(f"{name} is {value!r}; expected an integer of up to {bits} bits")
 
 
-def _seconds(timeout: Any) -> float:
+def timeout_seconds(timeout: Any) -> float:
     if not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
         raise Error(f"timeout is {timeout!r}; expected a number of seconds above 0")
     return float(timeout)

@@ -1,18 +1,30 @@
-"""Runs plans into a live vLLM engine. docs/vllm.md shows both sides."""
+"""For vLLM, beside `reshard.connect`: plans that the user brings, and vLLM's trainer interface."""
 
 import contextlib
 import operator
+import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from reshard._errors import Error
 from reshard._executor import Stats
 from reshard._plan import Plan
-from reshard.engines._vllm_worker import WorkerExtension
+from reshard.engines._fleet import is_whole
+from reshard.engines.vllm._extension import WorkerExtension
+from reshard.engines.vllm._servers import LlmServer
 
 __all__ = ["WORKER_EXTENSION", "Engine", "WorkerExtension"]
 
 WORKER_EXTENSION = "reshard.vllm.WorkerExtension"
+
+
+def __getattr__(name: str) -> Any:
+    """`InitInfo` derives from a class of vLLM's, which nothing else here needs to be imported."""
+    if name != "InitInfo":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from reshard.engines.vllm._backend import InitInfo
+
+    return InitInfo
 
 
 class Engine:
@@ -24,7 +36,7 @@ class Engine:
     def __init__(self, llm: Any) -> None:
         if not llm.llm_engine.vllm_config.parallel_config.worker_extension_cls:
             raise Error(f"start vLLM with worker_extension_cls={WORKER_EXTENSION!r}")
-        self._llm = llm
+        self._llm, self._server = llm, LlmServer(llm, "vLLM")
         self._serving = True
         self._version: int | None = None
         self._call("status")
@@ -107,21 +119,19 @@ class Engine:
             number = None if version is None else operator.index(version)
         except TypeError:
             raise Error(f"version is {version!r}; expected an integer") from None
-        results = self._call_paused("sync", switch=switch, version=number, verify=bool(verify))
+        results = self._call_paused(
+            "sync", switch=switch, stamp=uuid.uuid4().hex, version=number, verify=bool(verify)
+        )
         return [Stats(**result) for result in results]
 
     def _call_paused(self, method: str, **arguments: Any) -> list[Any]:
-        engine = self._llm.llm_engine
-        engine.sleep(level=0)
+        self._server.pause("abort")
         self._serving, self._version = False, None
         try:
-            # What the old weights have computed must not be served with the new ones.
-            engine.reset_prefix_cache()
-            engine.reset_encoder_cache()
             return self._call(method, **arguments)
         finally:
             if self._serving:
-                engine.wake_up(["scheduling"])
+                self._server.resume()
 
     def _call(self, method: str, **arguments: Any) -> list[Any]:
         try:
@@ -129,10 +139,9 @@ class Engine:
         except Exception as error:
             self._serving, self._version = False, None
             raise Error(f"vLLM's workers failed: {error}", "peer", weights_intact=False) from error
-        versions = {reply["version"] for reply in replies}
-        intact = len(versions) == 1 and all(reply["whole"] for reply in replies)
+        intact = is_whole(replies)
         self._serving = intact and all(reply["awake"] for reply in replies)
-        self._version = versions.pop() if self._serving else None
+        self._version = replies[0]["version"] if self._serving else None
         if errors := [reply["error"] for reply in replies if "error" in reply]:
             # A worker that only saw another fail knows less about the cause.
             message, kind, peers = min(errors, key=lambda error: error[1] == "peer")

@@ -1,1 +1,1 @@
-"""The parts of the adapters that run inside rollout engines."""
+"""Drives engines from the trainer: one core, and an adapter for each engine."""

@@ -385,16 +385,20 @@ def _coordinates(parts: dict[int, Found]) -> Coordinates:
     return observed_coordinates({rank: tuple(f.buffers) for rank, f in parts.items()}, stages)
 
 
+def folded(found: Found) -> Found:
+    """With one buffer for each run of like layers and experts."""
+    return found._replace(buffers=_join_layers(_join_experts(map(_as_family, found.buffers))))
+
+
 def gather_layout(find: Callable[[], Found], label: str, group: dist.ProcessGroup | None) -> Layout:
     """Runs `find` on every rank. If it fails on one, all raise."""
+    return layout_from(dict(enumerate(exchange(lambda: folded(find()), label, group))), label)
 
-    def folded() -> Found:
-        found = find()
-        return found._replace(buffers=_join_layers(_join_experts(map(_as_family, found.buffers))))
 
-    results = exchange(folded, label, group)
+def layout_from(results: dict[int, Found], label: str) -> Layout:
+    """From what each rank has, folded."""
     holders = defaultdict(list)
-    parts = {rank: found for rank, found in enumerate(results) if found.buffers}
+    parts = {rank: found for rank, found in results.items() if found.buffers}
     for rank, found in parts.items():
         for buffer in found.buffers:
             holders[buffer].append(rank)

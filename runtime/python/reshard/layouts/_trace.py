@@ -21,6 +21,9 @@ from reshard.layouts.recording._values import Value
 from reshard.layouts.recording._watch import Loader
 from reshard.trainers._modules import listed
 
+# A move that needs more pieces than this is quicker to replay.
+_MOST_PIECES = 256
+
 
 def trace_layout(
     engine_model: Side,
@@ -64,11 +67,23 @@ def gather_recordings(
             return Found([])
         recording = record_own()
         replay = recording.replay
-        return Found(recording.buffers, scratch=replay.scratch if replay else None)
+        return recording.found()
 
     layout = gather_layout(find, label, group)
     attach(replay if "replay" in layout._document else None, Tensors(engine).given.values())
     return layout
+
+
+def record_live(
+    engine: Side,
+    load: Loader | None,
+    forms: Iterable[Mapping[str, Value]],
+    is_excluded: Callable[[str], bool],
+) -> Recording:
+    """Records an engine that will be bound in this process, and so can replay."""
+    return record_best(
+        engine, load, forms, _MOST_PIECES, lambda best: _check_unloaded(best, is_excluded)
+    )
 
 
 def record_best(
@@ -108,7 +123,7 @@ def record_best(
         warnings.warn(
             f"no sync will change a part of {listed(best.partly_loaded)}, since the loader puts "
             "nothing there; unless that part is padding, the trainer lacks a tensor",
-            stacklevel=8,
+            stacklevel=9,
         )
     return best
 
@@ -120,7 +135,7 @@ def _refuse(recording: Recording) -> None:
     )
 
 
-def check_unloaded(recording: Recording, is_excluded: Callable[[str], bool]) -> None:
+def _check_unloaded(recording: Recording, is_excluded: Callable[[str], bool]) -> None:
     """Refuses parameters that the trainer seems to lack by mistake, and warns of the others."""
     names = [name for name in recording.unloaded if not is_excluded(name)]
     layers = defaultdict(set)
@@ -138,5 +153,5 @@ def check_unloaded(recording: Recording, is_excluded: Callable[[str], bool]) -> 
         warnings.warn(
             f"no sync will change {listed(names)}, since the trainer has nothing that the "
             "engine loads into them; name them in exclude= if that is meant",
-            stacklevel=6,
+            stacklevel=8,
         )

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from reshard._errors import Error
 from reshard._native import _C
 from reshard._tensors import Side, Tensors, chunks_of
-from reshard.trainers import _dtensor, _fsdp1, _megatron, _peft
+from reshard.trainers import _dtensor, _factors, _fsdp1, _megatron, _peft
 from reshard.trainers._boxes import Box, Sizes, flat_boxes, grid_boxes
 from reshard.trainers._modules import is_a, walk
 
@@ -81,6 +81,7 @@ class Reading(Tensors):
         # Each of its wrappers, and whether that is bound through a flat shard.
         self.fsdp1: list[tuple[Any, bool]] = []
         self.excludes, self._trained, self._planned = excludes, trained, planned
+        self._factors_only = isinstance(side, _factors.FactorsOf)
         flattened: set[Key] = set()
         every_module = []
         for index, chunk in enumerate(chunks_of(side)):
@@ -127,6 +128,8 @@ class Reading(Tensors):
         if name is None:
             return None
         factor = adapters.factors.get(name)
+        if self._factors_only:
+            return Weight(_factors.plain_name(name), shape, excluded=factor is None)
         # An adapter goes where its weight goes.
         names = (given, name, f"{factor.module}.weight") if factor else (given, name)
         return Weight(name, shape, factor, excluded=any(map(self.excludes, names)))

@@ -9,7 +9,7 @@ import torch
 from reshard._errors import Error
 from reshard._native import _C
 from reshard._tensors import Side, Tensors
-from reshard.layouts._families import Buffer, Piece, Span, local_buffers
+from reshard.layouts._families import Buffer, Found, Piece, Span, local_buffers
 from reshard.layouts._walks import Region, ScatteredError, Walk, follow, unroll
 from reshard.layouts.recording._evaluate import view_of
 from reshard.layouts.recording._fallback import Loading, Search
@@ -39,6 +39,11 @@ class Recording:
     reports: bool
     # Those of which it leaves a part alone that does not look like padding.
     partly_loaded: list[str]
+    # For each tensor that the loader writes in part, the rest.
+    gaps: dict[str, list[Region]]
+
+    def found(self) -> Found:
+        return Found(self.buffers, scratch=self.replay.scratch if self.replay else None)
 
 
 def record(
@@ -57,6 +62,7 @@ def record(
     stand_ins = _register_new_tensors(loading)
     bound = {_memory(tensor): (b, p) for b, tensor, p in local_buffers(Tensors(engine))}
     buffers, unloaded, partly_loaded = [], [], []
+    gaps: dict[str, list[Region]] = {}
     writes: list[tuple[Place, Patch]] = []
     for target, patches in loading.targets:
         tensor = stand_ins.get(id(target.place.tensor), target.place.tensor)
@@ -71,24 +77,23 @@ def record(
             if buffer.kept == tensor.numel() > 0 and not (patches or by_loader or is_optional):
                 names = {target.name, buffer.name, *buffer.aliases}
                 unloaded += [] if names & (loading.watch.reported or set()) else [buffer.name]
-            elif buffer.kept and not buffer.use and not _is_uniform(target):
-                partly_loaded.append(buffer.name)
+            elif buffer.kept and not buffer.use:
+                rest = gaps[buffer.name] = [walk.region(0) for walk in target.kept()]
+                partly_loaded += [] if _is_uniform(target.place.tensor, rest) else [buffer.name]
         writes += [(target.place, patch) for patch in patches]
     replay = Replay(engine, load, checkpoint, loading, writes)
     reports = loading.watch.reported is not None
-    return Recording(buffers + replay.inboxes(), replay, unloaded, reports, partly_loaded)
+    return Recording(buffers + replay.inboxes(), replay, unloaded, reports, partly_loaded, gaps)
 
 
 def _memory(tensor: torch.Tensor) -> tuple[int, Region]:
     return tensor.untyped_storage()._cdata, Region.of(tensor)
 
 
-def _is_uniform(target: Target) -> bool:
-    """Whether the elements that the loader leaves alone all have one value."""
-    tensor = target.place.tensor.detach()
+def _is_uniform(tensor: torch.Tensor, regions: list[Region]) -> bool:
     if tensor.is_meta or not tensor.untyped_storage().nbytes():
         return True
-    parts = [view_of(tensor, walk.region(0)).float() for walk in target.kept()]
+    parts = [view_of(tensor.detach(), region).float() for region in regions]
     ends = [end.nan_to_num().item() for part in parts for end in part.aminmax()]
     return len(set(ends)) < 2
 
