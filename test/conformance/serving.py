@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 import urllib.error
 import urllib.request
@@ -99,25 +98,18 @@ def vllm_serve(model, *flags, port=None, **environment):
     port = port or free_port()
     url, script = f"http://127.0.0.1:{port}", Path(__file__).with_name("vllm_serve.py")
     command = [sys.executable, script, model, "--host", "127.0.0.1", "--port", port, *flags]
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(
-            list(map(str, command)),
-            env=os.environ | {"VLLM_SERVER_DEV_MODE": "1"} | environment,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-        try:
-            _await_health(url, process)
-            yield url, process
-        except BaseException:
-            log.seek(0)
-            print(log.read()[-8000:], file=sys.stderr)
-            raise
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+    process = subprocess.Popen(
+        [*map(str, command), "--disable-uvicorn-access-log"],
+        env=os.environ | {"VLLM_SERVER_DEV_MODE": "1"} | environment,
+        start_new_session=True,
+    )
+    try:
+        _await_health(url, process)
+        yield url, process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
 
 
 def _await_health(url, process):
@@ -130,7 +122,18 @@ def _await_health(url, process):
     raise AssertionError("the server did not start")
 
 
+def save_tokenizer(folder):
+    """One word for each token. The completions route does not do without."""
+    import tokenizers
+    import transformers
+
+    words = {f"w{token}": token for token in range(_SIZES["vocab_size"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+
+
 def serve_tiny(kind, folder, *flags, **options):
     """A server that has loaded the weights that `build` gives."""
     build(kind).save_pretrained(folder)
-    return vllm_serve(folder, "--skip-tokenizer-init", *flags, **options)
+    save_tokenizer(folder)
+    return vllm_serve(folder, *flags, **options)
