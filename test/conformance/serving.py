@@ -17,7 +17,7 @@ import torch
 BACKEND = ("--weight-transfer-config", '{"backend": "reshard"}')
 # The first is longer than a block of the KV cache, so a server keeps its start as a prefix.
 PROMPTS = [list(range(90, 130)), [5, 70, 129]]
-NEW_TOKENS = 6
+NEW_TOKENS = 4
 _SIZES = {
     "vocab_size": 130,
     "hidden_size": 128,

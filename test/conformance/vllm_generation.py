@@ -145,8 +145,6 @@ _custom_ops.topk_softmax = route
 UnquantizedFusedMoEMethod.maybe_roundup_sizes = pad_experts
 UnquantizedFusedMoEMethod.process_weights_after_loading = pack_experts
 UnquantizedFusedMoEMethod.apply = apply_experts
-# vLLM's runner for CPUs without Triton is many times as fast as the GPU's under the interpreter.
-CpuPlatform.uses_standalone_cpu_model_runner = lambda *_: "STAND_IN_GPU_RUNNER" not in os.environ
 torch._dynamo.config.disable = True
 # Sleep asserts that free memory grows, which a busy host's need not.
 torch.accelerator.get_memory_info = lambda *_: (1 << 34, 1 << 34)
