@@ -1,11 +1,10 @@
-"""Makes the CUDA build of SGLang run on CPU. As a program, it is `sglang serve`."""
+"""Makes the CUDA build of SGLang importable on CPU, and builds its models on Gloo ranks."""
 
 # ruff: noqa: E402
 
 import contextlib
 import importlib.machinery
 import importlib.util
-import multiprocessing
 import os
 import sys
 import tempfile
@@ -41,8 +40,8 @@ sys.modules["sgl_kernel"] = Kernels("sgl_kernel")
 sys.modules["sgl_kernel"].__spec__ = importlib.machinery.ModuleSpec("sgl_kernel", None)
 
 # SGLang would import each of its hundreds of model files, in every process.
-MODELS = """deepseek_nextn deepseek_v2 glm4_moe gpt2 llama mistral mixtral olmo2 qwen2 qwen2_5_vl
-    qwen3 qwen3_moe"""
+MODELS = """deepseek_v2 glm4_moe glm4_moe_nextn gpt2 llama mistral mixtral olmo2 qwen2
+    qwen2_5_vl qwen3 qwen3_moe"""
 _files = Path(importlib.util.find_spec("sglang").origin).parent.glob("srt/models/*.py")
 os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join({f.stem for f in _files} - {*MODELS.split()})
 
@@ -97,19 +96,3 @@ def engine(config, **options):
         parallel_state.destroy_model_parallel()
         bootstrap.reset_parallel_initialised()
         runtime_context.reset_context()
-
-
-def serve(arguments):
-    """Its processes are forked, so they inherit the stand-ins and what has been imported."""
-    import sglang.srt.models.registry  # noqa: F401
-    from sglang import launch_server
-
-    set_start_method = multiprocessing.set_start_method
-    multiprocessing.set_start_method = lambda *_, **__: set_start_method("fork", force=True)
-    torch.set_num_threads(1)
-    launch_server.load_plugins()
-    launch_server.run_server(launch_server.prepare_server_args(arguments))
-
-
-if __name__ == "__main__":
-    serve(sys.argv[1:])

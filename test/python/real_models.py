@@ -73,6 +73,7 @@ FAMILIES = {
 }
 # Architectures that have no preset.
 OTHERS = {
+    "olmo2": ("Olmo2ForCausalLM", _DECODER),
     "glm4_moe": (
         "Glm4MoeForCausalLM",
         _DECODER

@@ -216,6 +216,8 @@ class Connection(Executor):
                 server.set_version(version)
             if awake[server.name]:
                 server.resume()
+            else:
+                server.resume_when_woken()
 
         faults = self._fleet.each(resume, [] if self._is_torn else awake)
         return self._agree(_Outcome(faults)).faults

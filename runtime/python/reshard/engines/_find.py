@@ -6,11 +6,12 @@ from typing import Any
 from reshard._errors import Error
 from reshard.engines._http import Client, StatusError, base_url
 from reshard.engines._server import Server
+from reshard.engines.sglang._server import SglangServer
 from reshard.engines.vllm._servers import HttpServer, server_of
 from reshard.trainers._modules import is_a
 
 # Each has `answers(client)`, which may raise a StatusError for another kind of server.
-_OVER_HTTP = [HttpServer]
+_OVER_HTTP: list[Any] = [HttpServer, SglangServer]
 
 
 def _is_server(engine: Any) -> bool:

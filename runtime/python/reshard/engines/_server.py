@@ -38,6 +38,9 @@ class Server(ABC):
     def resume(self) -> None:
         """Generates again. Its workers are awake, though it may not know yet."""
 
+    def resume_when_woken(self) -> None:  # noqa: B027
+        """Its weights are whole, but it has no cache. It generates once its owner gives it one."""
+
     def set_version(self, version: int) -> None:  # noqa: B027
         """Labels the weights that it now has."""
 
