@@ -26,7 +26,8 @@ constexpr Framework frameworks[] = {
      placeMegatron},
     {"paddle", "tp pp dp sharding sep vpp fuse names", placePaddle},
     {"sglang", "tp pp dp ep layers dense_tp shared_tp quant", placeSglang},
-    {"vllm", "tp pp dp ep layers quant experts expert_placement", placeVllm},
+    {"vllm", "tp pp dp ep layers quant experts expert_placement ends",
+     placeVllm},
 };
 
 const Framework &frameworkOf(const Spec &spec) {

@@ -1,7 +1,7 @@
 #include "dialect/import/Model.h"
 
 #include "dialect/import/Text.h"
-#include "dialect/import/models/Families.h"
+#include "dialect/import/models/Architectures.h"
 #include "runtime/plan/Validate.h"
 
 namespace reshard::importer {

@@ -5,6 +5,7 @@ add_library(ReshardCore STATIC
   Wait.cpp
   binding/Binding.cpp
   binding/CopyBuilder.cpp
+  binding/IdleEnds.cpp
   binding/KeptValues.cpp
   binding/Matcher.cpp
   binding/Overlaps.cpp

@@ -29,9 +29,9 @@ function(reshard_add_module target python)
   reshard_ask_python(suffix ${python} -c "${ask}.get_config_var('EXT_SUFFIX'))")
   add_library(${target} MODULE
     bindings/ExecutorBindings.cpp
-    bindings/Holdings.cpp
     bindings/MemoryBindings.cpp
     bindings/Module.cpp
+    bindings/Pieces.cpp
     bindings/PlanBindings.cpp
     bindings/Snapshot.cpp)
   target_include_directories(${target} SYSTEM PRIVATE ${pybind11} ${headers})

@@ -16,6 +16,7 @@ CASES = {
     "dense": [(f, {}, DENSE) for f in ("llama", "mistral", "qwen2", "qwen3", "gpt2", "qwen2_5_vl")],
     "experts": [
         ("qwen3_moe", {"mlp_only_layers": [1]}, SPARSE),
+        ("qwen3_moe", {"tie_word_embeddings": True}, UNEVEN[:1]),
         ("mixtral", {}, SPARSE),
         ("qwen3_moe", {"num_hidden_layers": 6, "num_experts": 6}, UNEVEN),
     ],
@@ -54,14 +55,18 @@ def compare_with_loader(rank, cases):
                 expected = loaded(engine, checkpoint)
                 traced = reshard.trace_layout(engine, checkpoint)
                 oracle.assert_same(weights_of(engine), expected)
+                # By default the preset also has the ends that older releases built on every stage.
+                presets = [layout_text(sizes)]
+                if family in ("qwen3_moe", "qwen2_5_vl") and "pp" in sizes:
+                    presets.append(f"{presets[0]},ends=used")
                 plans = []
-                for layout in (layout_text(sizes), traced):
+                for layout in (*presets, traced):
                     oracle.poison(weights_of(engine))
                     plans.append(
                         real_models.sync(model, f"fsdp2:dp={RANKS}", model, layout, engine)
                     )
                     oracle.assert_same(weights_of(engine), expected)
-                real_models.assert_same_pieces(*plans, "rollout", rank)
+                real_models.assert_same_pieces(*plans[-2:], "rollout", rank)
 
 
 @pytest.mark.parametrize("kind", CASES)

@@ -12,7 +12,7 @@ namespace {
 using testing::EndsWith;
 using testing::HasSubstr;
 
-struct Holding {
+struct ExpectedBuffer {
   const char *layout;
   Rank rank;
   const char *name;
@@ -20,9 +20,9 @@ struct Holding {
   int32_t chunk = 0;
 };
 
-void expectHoldings(Side side, const std::string &config,
-                    std::initializer_list<Holding> holdings) {
-  for (auto [layout, rank, name, contents, chunk] : holdings) {
+void expectBuffers(Side side, const std::string &config,
+                   std::initializer_list<ExpectedBuffer> buffers) {
+  for (auto [layout, rank, name, contents, chunk] : buffers) {
     Layouts layouts = side == Side::Train ? import(config, layout, "hf")
                                           : import(config, "hf", layout);
     EXPECT_EQ(describe(layouts, side, rank, name, chunk), contents)
@@ -40,29 +40,29 @@ int64_t stateBytes(const Layouts &layouts, StateKind kind, Rank rank) {
 
 constexpr const char *tied = R"("tie_word_embeddings": true)";
 
-// The tables read best with one holding to two lines.
+// The tables read best with one buffer to two lines.
 // clang-format off
 
 TEST(Layout, Fsdp2) {
   const char *embedding = "model.embed_tokens.weight";
-  expectHoldings(Side::Train, tinyConfig("llama", R"("vocab_size": 5)"), {
+  expectBuffers(Side::Train, tinyConfig("llama", R"("vocab_size": 5)"), {
       {"fsdp2:dp=4", 2, embedding, "bfloat16 [1,8] embed_tokens[4:5]"},
       {"fsdp2:dp=4", 3, embedding, "bfloat16 [0,8]"},
       {"fsdp2:dp=2,replicas=2,dtype=fp32", 2, embedding, "float32 [3,8] embed_tokens[0:3]"},
       {"fsdp2:dp=2,ranks=5+3", 3, embedding, "bfloat16 [2,8] embed_tokens[3:5]"}});
-  expectHoldings(Side::Train, tinyConfig("llama", R"("vocab_size": 6)"), {
+  expectBuffers(Side::Train, tinyConfig("llama", R"("vocab_size": 6)"), {
       {"fsdp2:dp=2,tp=2", 1, embedding, "bfloat16 [2,8] embed_tokens[3:5]"},
       {"fsdp2:dp=2,tp=2", 2, embedding, "bfloat16 [1,8] embed_tokens[2:3]"},
       {"fsdp2:dp=2,tp=2,order=dp-tp", 1, embedding, "bfloat16 [1,8] embed_tokens[2:3]"},
       {"fsdp2:dp=2,tp=2", 1, "model.layers.0.mlp.down_proj.weight",
        "bfloat16 [4,4] down_proj[0:4,4:8]"}});
-  expectHoldings(Side::Train, tinyConfig("mixtral"), {
+  expectBuffers(Side::Train, tinyConfig("mixtral"), {
       {"fsdp2:dp=2", 1, "model.layers.0.mlp.experts.gate_up_proj",
        "bfloat16 [2,16,8] w1<2:4>[0:8] w3<2:4>[0:8]"},
       {"fsdp2:dp=5", 4, "model.layers.0.mlp.experts.down_proj", "bfloat16 [0,8,8]"},
       {"fsdp2:dp=2,experts=split", 1, "model.layers.0.block_sparse_moe.experts.3.w3.weight",
        "bfloat16 [4,8] w3<3:4>[4:8]"}});
-  expectHoldings(Side::Train, tinyConfig("deepseek_v3"), {
+  expectBuffers(Side::Train, tinyConfig("deepseek_v3"), {
       {"fsdp2:dp=2", 1, "model.layers.1.mlp.gate.e_score_correction_bias",
        "float32 [4] gate@1[0:4]"}});
 }
@@ -70,7 +70,7 @@ TEST(Layout, Fsdp2) {
 TEST(Layout, Megatron) {
   const char *qkv = "decoder.layers.0.self_attention.linear_qkv.weight";
   const char *norm = "decoder.layers.0.input_layernorm.weight";
-  expectHoldings(Side::Train, tinyConfig("llama", R"("num_hidden_layers": 8)"), {
+  expectBuffers(Side::Train, tinyConfig("llama", R"("num_hidden_layers": 8)"), {
       {"megatron", 0, qkv,
        "bfloat16 [16,8] q_proj[0:4] k_proj[0:2] v_proj[0:2] q_proj[4:8] k_proj[2:4] v_proj[2:4]"},
       {"megatron:tp=2", 1, "decoder.layers.0.mlp.linear_fc1.weight",
@@ -80,12 +80,12 @@ TEST(Layout, Megatron) {
       {"megatron:pp=2,vpp=2,spec=local", 1, norm, "bfloat16 [8] input_layernorm@2[0:8]"},
       {"megatron:pp=4,first=1,last=3,spec=local", 2, norm, "bfloat16 [8] input_layernorm@3[0:8]"},
       {"megatron:pp=2,cp=2,spec=local", 1, norm, "bfloat16 [8] input_layernorm[0:8]"}});
-  expectHoldings(Side::Train, tinyConfig("llama", R"("num_key_value_heads": 1)"), {
+  expectBuffers(Side::Train, tinyConfig("llama", R"("num_key_value_heads": 1)"), {
       {"megatron:tp=4", 2, qkv, "bfloat16 [3,8] q_proj[6:8] k_proj[0:1]"}});
-  expectHoldings(Side::Train, tinyConfig("llama", tied), {
+  expectBuffers(Side::Train, tinyConfig("llama", tied), {
       {"megatron", 0, "output_layer.weight", "absent"},
       {"megatron:pp=2,vocab=10", 1, "output_layer.weight", "bfloat16 [10,8] embed_tokens[0:10]"}});
-  expectHoldings(Side::Train, tinyConfig("deepseek_v3"), {
+  expectBuffers(Side::Train, tinyConfig("deepseek_v3"), {
       {"megatron:tp=2,dp=2,ep=2", 3, "decoder.layers.1.mlp.experts.linear_fc1.weight1",
        "bfloat16 [4,8] gate_proj@1<3:4>[2:4] up_proj@1<3:4>[2:4]"},
       {"megatron:tp=2,dp=2,ep=4,etp=1,experts=sequential", 1,
@@ -102,7 +102,7 @@ TEST(Layout, MegatronMasterShards) {
   // 384 for 3 ranks, and to 128 for 32.
   std::string config = tinyConfig("llama", R"("num_hidden_layers": 1)");
   const char *halves = "megatron:dp=2,vocab=10,source=master";
-  expectHoldings(Side::Train, config, {
+  expectBuffers(Side::Train, config, {
       {halves, 0, "output_layer.weight", "float32 [80] lm_head[0:10]"},
       {halves, 1, "output_layer.weight", "absent"},
       {"megatron:dp=3,vocab=10,source=master,bucket=1", 1, "output_layer.weight", "absent"},
@@ -115,7 +115,7 @@ TEST(Layout, MegatronMasterShards) {
 }
 
 TEST(Layout, Vllm) {
-  expectHoldings(Side::Rollout, tinyConfig("llama", concat(tied, R"(, "vocab_size": 130)")), {
+  expectBuffers(Side::Rollout, tinyConfig("llama", concat(tied, R"(, "vocab_size": 130)")), {
       {"vllm:tp=2", 1, "model.embed_tokens.weight",
        "bfloat16 [96,8] embed_tokens[96:130] zeros(496)"},
       {"vllm:tp=4", 1, "model.layers.0.self_attn.qkv_proj.weight",
@@ -125,7 +125,11 @@ TEST(Layout, Vllm) {
       {"vllm:pp=3", 1, "model.embed_tokens.weight", "absent"},
       {"vllm:pp=3", 2, "model.embed_tokens.weight",
        "bfloat16 [192,8] embed_tokens[0:130] zeros(496)"}});
-  expectHoldings(Side::Rollout, tinyConfig("deepseek_v3", R"("n_routed_experts": 5)"), {
+  expectBuffers(Side::Rollout, tinyConfig("mixtral"), {
+      {"vllm:pp=2", 0, "model.norm.weight", "bfloat16 [8] norm[0:8]"},
+      {"vllm:pp=2,ends=used", 0, "model.norm.weight", "absent"},
+      {"vllm:pp=2,ends=used", 1, "model.embed_tokens.weight", "absent"}});
+  expectBuffers(Side::Rollout, tinyConfig("deepseek_v3", R"("n_routed_experts": 5)"), {
       {"vllm:tp=2,dp=2,experts=flat", 3, "model.layers.1.mlp.experts.w2_weight",
        "bfloat16 [5,8,1] down_proj@1<0:5>[0:8,3:4]"},
       {"vllm:tp=2,dp=2,ep=4,experts=routed", 1, "model.layers.1.mlp.experts.routed_experts.w13_weight",
@@ -135,20 +139,20 @@ TEST(Layout, Vllm) {
 }
 
 TEST(Layout, Sglang) {
-  expectHoldings(Side::Rollout, tinyConfig("deepseek_v3"), {
+  expectBuffers(Side::Rollout, tinyConfig("deepseek_v3"), {
       {"sglang:tp=4,dp=2,ep=2", 3, "model.layers.0.self_attn.o_proj.weight",
        "bfloat16 [8,6] o_proj[0:8,6:12]"},
       {"sglang:tp=4,dp=2,ep=2", 2, "model.layers.1.mlp.experts.w2_weight",
        "bfloat16 [2,8,2] down_proj@1<2:4>[0:8,0:2]"},
       {"sglang:pp=3", 2, "model.layers.2.self_attn.fused_qkv_a_proj_with_mqa.weight",
        "bfloat16 [8,8] q_a_proj@2[0:4] kv_a_proj_with_mqa@2[0:4]"}});
-  expectHoldings(Side::Rollout, tinyConfig("qwen3", tied), {
+  expectBuffers(Side::Rollout, tinyConfig("qwen3", tied), {
       {"sglang", 0, "lm_head.weight", "absent"},
       {"sglang:pp=2", 1, "lm_head.weight", "bfloat16 [64,8] embed_tokens[0:10] zeros(432)"}});
 }
 
 TEST(Layout, Paddle) {
-  expectHoldings(Side::Train, tinyConfig("llama"), {
+  expectBuffers(Side::Train, tinyConfig("llama"), {
       {"paddle:tp=2", 1, "llama.layers.0.self_attn.k_proj.weight", "bfloat16 [8,2] k_proj[2:4]T"},
       {"paddle:tp=4", 1, "llama.layers.0.self_attn.k_proj.weight", "bfloat16 [8,4] k_proj[0:4]T"},
       {"paddle:tp=4", 1, "lm_head.weight", "bfloat16 [8,10] lm_head[0:10]T"},
@@ -163,13 +167,13 @@ TEST(Layout, Paddle) {
        "bfloat16 [8] input_layernorm@2[0:8]"},
       {"paddle:pp=3", 1, "llama.layers.2.input_layernorm.weight",
        "bfloat16 [8] input_layernorm@2[0:8]"}});
-  expectHoldings(Side::Rollout, tinyConfig("qwen2", tied), {
+  expectBuffers(Side::Rollout, tinyConfig("qwen2", tied), {
       {"paddle:pp=2,tp=2,names=pipeline", 3, "shared_layers.qwen2_shared_weight.weight",
        "bfloat16 [5,8] embed_tokens[5:10]"}});
 }
 
 TEST(Layout, Fp8ScalesAreCutAndFusedLikeTheirWeights) {
-  expectHoldings(Side::Rollout, tinyConfig("deepseek_v3", R"("num_hidden_layers": 2,
+  expectBuffers(Side::Rollout, tinyConfig("deepseek_v3", R"("num_hidden_layers": 2,
       "intermediate_size": 512, "moe_intermediate_size": 256, "q_lora_rank": 128,
       "kv_lora_rank": 130, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64)"), {
       {"vllm:tp=2,quant=fp8", 1, "model.layers.0.mlp.gate_up_proj.weight_scale_inv",
@@ -192,7 +196,7 @@ TEST(Layout, TheConfigOrTheKeyPicksTheEncoding) {
   const char *scale = "model.layers.0.mlp.down_proj.weight_scale";
   std::string ue8m0 = config(R"("quant_method": "fp8", "weight_block_size": [4, 64],
                                 "scale_fmt": "ue8m0")");
-  expectHoldings(Side::Rollout, ue8m0, {
+  expectBuffers(Side::Rollout, ue8m0, {
       {"vllm:tp=2,quant=fp8", 1, inverse, "float32 [2,2] down_proj[0:2,2:4]"},
       {"vllm:tp=2,quant=fp8_per_block", 1, inverse, "float32 [1,1] down_proj[0:1,1:2]"},
       {"vllm:tp=4,quant=fp8_per_channel", 3, scale, "float32 [8,1] down_proj[0:8]"},
@@ -208,6 +212,7 @@ TEST(Layout, TheConfigOrTheKeyPicksTheEncoding) {
           {"num_bits": 4, "type": "int"}}})", "int4 has 4-bit weights"},
       {R"("quant_method": "fp8")", "one FP8 scale for each tensor"},
       {R"("quant_method": "fp8", "weight_block_size": [96, 96])", "an edge of 96"},
+      {R"("quant_method": "fp8", "scale_fmt": "ue5m3")", "float or ue8m0"},
       {R"("quant_method": "smooth")", "no preset has the config's quantisation, 'smooth'"}};
   for (auto [stated, message] : refused)
     EXPECT_THAT(refusal(config(stated), "hf", "vllm:quant=auto"), HasSubstr(message));
@@ -219,7 +224,7 @@ TEST(Layout, ListedLayers) {
   const char *uneven = "megatron:spec=local,pp=2,vpp=2,layers=1+2+2+1";
   const char *bare = "megatron:spec=local,pp=3,layers=0+6+0";
   std::string config = tinyConfig("llama", R"("num_hidden_layers": 6)");
-  expectHoldings(Side::Train, config, {
+  expectBuffers(Side::Train, config, {
       {uneven, 1, norm, "bfloat16 [8] input_layernorm@1[0:8]"},
       {uneven, 0, norm, "bfloat16 [8] input_layernorm@3[0:8]", 1},
       {uneven, 1, norm, "bfloat16 [8] input_layernorm@5[0:8]", 1},
@@ -227,21 +232,21 @@ TEST(Layout, ListedLayers) {
       {bare, 1, "decoder.final_layernorm.weight", "absent"},
       {bare, 2, "decoder.final_layernorm.weight", "bfloat16 [8] norm[0:8]"}});
   const char *second = "model.layers.1.input_layernorm.weight";
-  expectHoldings(Side::Rollout, config, {
+  expectBuffers(Side::Rollout, config, {
       {"vllm:pp=2,layers=1+5", 0, second, "absent"},
       {"vllm:pp=2,layers=1+5", 1, second, "bfloat16 [8] input_layernorm@1[0:8]"},
       {"sglang:pp=2,layers=1+5", 1, second, "bfloat16 [8] input_layernorm@1[0:8]"}});
 }
 
 TEST(Layout, RoundRobinExperts) {
-  expectHoldings(Side::Rollout, tinyConfig("mixtral"), {
+  expectBuffers(Side::Rollout, tinyConfig("mixtral"), {
       {"vllm:tp=2,ep=2,expert_placement=round_robin", 1,
        "model.layers.0.block_sparse_moe.experts.routed_experts.w2_weight",
        "bfloat16 [2,8,8] w2<1:2>[0:8] w2<3:4>[0:8]"}});
 }
 
 TEST(Layout, SglangPadsTheTowersMlp) {
-  expectHoldings(Side::Rollout, tinyConfig("qwen2_5_vl", R"("vision_config": {"depth": 1,
+  expectBuffers(Side::Rollout, tinyConfig("qwen2_5_vl", R"("vision_config": {"depth": 1,
       "hidden_size": 2, "intermediate_size": 5, "num_heads": 2, "out_hidden_size": 8})"), {
       {"sglang:tp=2", 1, "visual.blocks.0.mlp.gate_up_proj.weight",
        "bfloat16 [8,2] gate_proj[4:5] zeros(6) up_proj[4:5] zeros(6)"},
@@ -254,7 +259,7 @@ TEST(Layout, SglangPadsTheTowersMlp) {
 TEST(Layout, SglangKeepsMlpsWhole) {
   const char *dense = "model.layers.0.mlp.down_proj.weight";
   const char *shared = "model.layers.1.mlp.shared_experts.down_proj.weight";
-  expectHoldings(Side::Rollout, tinyConfig("deepseek_v3"), {
+  expectBuffers(Side::Rollout, tinyConfig("deepseek_v3"), {
       {"sglang:tp=2,dp=2", 1, dense, "bfloat16 [8,4] down_proj[0:8,4:8]"},
       {"sglang:tp=2,dense_tp=1", 1, dense, "bfloat16 [8,8] down_proj[0:8]"},
       {"sglang:tp=2,dense_tp=1", 1, shared, "bfloat16 [8,4] down_proj@1[0:8]"},
@@ -270,7 +275,7 @@ TEST(Layout, SglangKeepsMlpsWhole) {
 TEST(Layout, MegatronHasOneAdapterForAFusedLayer) {
   const char *peft = "megatron:tp=2,lora=2,lora_alpha=4";
   const char *bridge = "megatron:tp=2,lora=2,lora_alpha=4,lora_style=bridge";
-  expectHoldings(Side::Train, tinyConfig("llama"), {
+  expectBuffers(Side::Train, tinyConfig("llama"), {
       {peft, 1, "decoder.layers.0.mlp.linear_fc1.lora_A.default.weight",
        "float32 [2,8] lora_A[0:2] lora_A[0:2]"},
       {peft, 1, "decoder.layers.0.self_attention.linear_qkv.lora_B.default.weight",
@@ -289,7 +294,7 @@ TEST(Layout, MegatronHasOneAdapterForAFusedLayer) {
 
 TEST(Layout, LoraFactorsAreCutLikeTheirWeight) {
   const char *layout = "fsdp2:dp=2,tp=2,lora=3,lora_alpha=6,lora_targets=q_proj";
-  expectHoldings(Side::Train, tinyConfig("qwen2"), {
+  expectBuffers(Side::Train, tinyConfig("qwen2"), {
       {layout, 3, "model.layers.0.self_attn.q_proj.base_layer.bias", "bfloat16 [2] q_proj[6:8]"},
       {layout, 3, "model.layers.0.self_attn.q_proj.lora_A.default.weight",
        "float32 [1,8] lora_A[2:3]"},

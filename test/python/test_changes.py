@@ -447,3 +447,36 @@ def bind_and_close(rank, switch):
 def test_executors_leave_no_keys_in_the_store(route):
     switch = Switch(tiny_config(), "fsdp2:dp=2,replicas=2", "vllm:tp=2,replicas=2", route)
     assert switch.launch(bind_and_close, group=True) == [0] * 4
+
+
+def without_idle_ends(process, switch, sides_apart):
+    rank = process // 2 if sides_apart else process
+    train, rollout = switch.tensors(rank)
+    if sides_apart:
+        train, rollout = (None, rollout) if process % 2 else (train, None)
+    with switch.bind(rank, train, rollout) as executor:
+        switch.sync(executor, train, rollout, 1, verify=True)
+        executor.audit()
+        # What is there is still compared, on a rank that lacks something too.
+        if rollout and rank == 0:
+            rollout[EMBEDDING][0, 0] = 99
+        error = refusal(executor.audit)
+        assert "change 1 of" in str(error) and EMBEDDING in str(error) and error.peers == [0]
+    for holder, name in ((0, EMBEDDING), (switch.ranks - 1, FINAL_NORM)):
+        less = rollout and {n: t for n, t in rollout.items() if (rank, n) != (holder, name)}
+        assert f"missing: {name}" in str(refusal(switch.bind, rank, train, less))
+
+
+@any_device
+@pytest.mark.parametrize(
+    ("route", "tied", "sides_apart"),
+    [("pulls", False, False), ("gloo", True, False), ("staged", False, True)],
+)
+def test_a_stage_of_vllm_may_lack_the_ends_that_it_never_uses(route, tied, sides_apart):
+    experts = {"num_experts": 4, "moe_intermediate_size": 8, "num_hidden_layers": 3}
+    config = tiny_config("qwen3_moe", tie_word_embeddings=tied, **experts)
+    switch = Switch(config, "fsdp2:dp=3,experts=split", "vllm:pp=3", route, staging="4KiB")
+    assert FINAL_NORM not in switch.expected(0, 0)
+    assert FINAL_NORM in [t[1] for t in _C.Plan(switch.plan.data).pieces_by_buffer("rollout", 0)]
+    apart = {"extra": 3, "per_gpu": 2} if sides_apart else {}
+    switch.launch(without_idle_ends, sides_apart, **apart)

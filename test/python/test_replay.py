@@ -126,6 +126,7 @@ def sleep_and_wake(process, plan):
             rank.holds(version)
     with rank.executor.rollout():
         rank.engine["w"][4:5].copy_(torch.full((1, 6), 5.0))
+        rank.executor.run()
     with rank.executor.rollout():
         assert rank.engine["w"].cpu()[3:7, 0].tolist()[1:] == [5, -torch.inf, 0]
 

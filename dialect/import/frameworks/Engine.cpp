@@ -78,6 +78,8 @@ void Engine::place(const Worker &worker) const {
 }
 
 bool Engine::holds(const Worker &worker, const Param &param) const {
+  if (param.inVisionTower())
+    return worker.hasTower;
   switch (param.part) {
   case Part::Embedding:
     return worker.hasEmbedding;

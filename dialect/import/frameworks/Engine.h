@@ -26,6 +26,7 @@ struct Worker {
   Cut attention, mlp, shared, expertWidth, embedding, head, vision;
   /// The width of a vision tower's MLP is padded to a multiple of this.
   int64_t visionMultiple = 1;
+  bool hasTower = true;
   bool hasEmbedding = false;
   bool hasPositions = false;
   bool hasFinalNorm = false;

@@ -33,13 +33,17 @@ std::vector<Range> rankExperts(int64_t experts, Cut ep, bool roundRobin) {
   return {{start(ep.index), start(ep.index + 1)}};
 }
 
-/// Several model classes build their ends on stages that never use them.
-void assignEnds(const Model &model, Cut pp, Worker &worker) {
+/// Several model classes build their ends on stages that never use them, or did
+/// in some release. Binding lets an engine lack those.
+void assignEnds(const Job &job, Cut pp, Worker &worker) {
+  const Model &model = job.model;
   bool last = pp.index == pp.count - 1;
-  bool everywhere = model.type == "qwen3_moe" || model.type == "mixtral" ||
-                    model.type == "gpt2";
+  bool built = job.spec.choice("ends", {"built", "used"}) == "built";
+  bool everywhere = built && (model.type == "qwen3_moe" ||
+                              model.type == "mixtral" || model.type == "gpt2");
+  worker.hasTower = built || pp.index == 0;
   worker.hasEmbedding = everywhere || pp.index == 0 || (last && model.isTied());
-  worker.hasPositions = true;
+  worker.hasPositions = everywhere || pp.index == 0;
   worker.hasFinalNorm = worker.hasHead = everywhere || last;
 }
 
@@ -51,7 +55,7 @@ Worker workerOf(const Job &job, const Holders &holders) {
   Worker worker{holders.ranks, stageLayers(job, pp), {Range{0, model.experts}}};
   worker.attention = worker.mlp = worker.shared = worker.embedding =
       worker.head = worker.vision = tp;
-  assignEnds(model, pp, worker);
+  assignEnds(job, pp, worker);
 
   Cut all{"tp", tp.count * dp.count, dp.index * tp.count + tp.index,
           dp.count == 1 ? "tp" : "tp x dp"};

@@ -3,7 +3,7 @@
 #ifndef RESHARD_DIALECT_IMPORT_MODELS_DECODER_H
 #define RESHARD_DIALECT_IMPORT_MODELS_DECODER_H
 
-#include "dialect/import/models/Families.h"
+#include "dialect/import/models/Architectures.h"
 #include "runtime/plan/Validate.h"
 
 namespace reshard::importer {

@@ -183,6 +183,16 @@ Copy CopyBuilder::readSource(const Piece &piece, const Box &box,
   return copy;
 }
 
+bool CopyBuilder::hasTarget(const Fragment &fragment) const {
+  const Piece &piece = layouts.pieces[fragment.move->target];
+  const Buffer &buffer = layouts.bufferOf(piece);
+  if (buffer.side != Side::Rollout)
+    return true;
+  Address at = locate(buffer, piece, fragment.box);
+  return !rollout.table->lacks(
+      rollout.table->entryOf(piece.buffer, at.layer, at.expert));
+}
+
 Copy CopyBuilder::pack(const Fragment &fragment, int64_t offset) {
   const Move &move = *fragment.move;
   const Piece &piece = layouts.pieces[move.source];
@@ -248,6 +258,8 @@ std::vector<Copy> CopyBuilder::fill(const Padding &padding) const {
   const Geometry packed{{buffer.elements()}, {1}};
   std::vector<Copy> copies;
   for (Id entry = first; entry < first + buffer.members(); ++entry) {
+    if (rollout.table->lacks(entry))
+      continue;
     const Geometry *strided = rollout.table->geometryOf(entry);
     const Geometry &geometry = strided ? *strided : packed;
     int dims = std::ssize(geometry.sizes);

@@ -57,6 +57,8 @@ public:
       : layouts(layouts), train(train), rollout(rollout), workspace(workspace),
         table(table) {}
 
+  /// False where the engine lacks the fragment's target.
+  bool hasTarget(const Fragment &fragment) const;
   /// From the source to `offset` in staging, as the wire's dtype.
   Copy pack(const Fragment &fragment, int64_t offset);
   /// From `offset` in staging to the target.

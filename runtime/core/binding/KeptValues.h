@@ -24,6 +24,9 @@ public:
   void restore(std::optional<std::span<const int64_t>> storages,
                const WaitPolicy &policy);
 
+  /// The engine is known to have its values, which may be newer than the copy.
+  bool inPlace = false;
+
 private:
   struct Part {
     Id entry = noId;

@@ -2,6 +2,7 @@
 
 #include "runtime/core/binding/TensorTable.h"
 
+#include "runtime/core/binding/IdleEnds.h"
 #include "runtime/plan/Error.h"
 #include "runtime/plan/Names.h"
 
@@ -285,7 +286,8 @@ std::vector<std::string> Matcher::run() {
       check(entry);
     else if (const Buffer &buffer =
                  layouts.buffers[table.entries[entry].buffer];
-             buffer.elements() > 0 && !buffer.isInbox())
+             buffer.elements() > 0 && !buffer.isInbox() &&
+             !isIdleEnd(layouts, buffer, table.rank))
       missing += (missing.empty() ? "" : ", ") + table.nameOf(entry);
   }
   if (!missing.empty())

@@ -192,11 +192,11 @@ void Expander::addOutgoing(const Outgoing &outgoing) {
 void Expander::addUnpack(const Incoming &incoming, const Window &window) {
   int64_t start = slotStart(window.round) + incoming.offset - window.bytes.lo;
   for (const Fragment &fragment : window.fragments) {
-    if (!inputs.writes(targetSide(layouts, *fragment.move))) {
-      schedule.rounds[window.round].handsOver =
-          inputs.owns() && inputs.hasPartner;
+    Side side = targetSide(layouts, *fragment.move);
+    if (side == Side::Rollout && inputs.hasPartner)
+      schedule.rounds[window.round].handsOver = true;
+    if (!inputs.writes(side) || !builder.hasTarget(fragment))
       continue;
-    }
     Copy copy = builder.unpack(fragment, start + fragment.offset);
     if (incoming.endsHere && inputs.owns() &&
         inputs.rollout.has(copy.target.base) &&
@@ -225,7 +225,8 @@ void Expander::addIncoming(const Incoming &incoming) {
                                   : inputs.origins.at(incoming.origin);
   forEachWindow(incoming.stream, [&](const Window &window) {
     for (const Fragment &fragment : window.fragments)
-      add(window.round, Pack, builder.transfer(fragment, origin));
+      if (builder.hasTarget(fragment))
+        add(window.round, Pack, builder.transfer(fragment, origin));
   });
 }
 

@@ -28,7 +28,8 @@ struct Round {
   int32_t phase = 0;
   /// Earlier rounds must be unpacked before this one starts.
   bool waits = false;
-  /// The partner unpacks something from this round's slot.
+  /// The round's slot has something for a rollout that is in the rank's other
+  /// process. Both processes know that.
   bool handsOver = false;
   /// Batches, or noId. Packing includes the copies from tensor to tensor.
   Id measure = noId;

@@ -89,6 +89,11 @@ std::string TensorTable::nameOf(Id entry) const {
          (buffer.chunk ? concat(" (chunk ", buffer.chunk, ')') : "");
 }
 
+bool TensorTable::lacks(Id entry) const {
+  return entries[entry].tensor == noId &&
+         !layouts.buffers[entries[entry].buffer].isInbox();
+}
+
 std::string TensorTable::encodeGeometries() const {
   Encoder encoder;
   for (const auto &[entry, geometry] : strided)

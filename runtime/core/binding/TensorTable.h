@@ -32,7 +32,7 @@ struct Geometry {
 struct TensorEntry {
   Id buffer = noId;
   /// An index into the caller's tensors; noId for an inbox, and for an empty
-  /// one left out.
+  /// one or an idle end that is left out.
   Id tensor = noId;
   int64_t storage = 0;
   /// From the first element to just past the last.
@@ -58,6 +58,8 @@ public:
   /// Null if the entry is contiguous.
   const Geometry *geometryOf(Id entry) const;
   std::string nameOf(Id entry) const;
+  /// Whether the caller has left the entry out. Nothing is copied to it.
+  bool lacks(Id entry) const;
 
   /// Fills `entries`. Returns everything that is wrong, a line each.
   std::vector<std::string> match(const std::vector<LocalTensor> &tensors);

@@ -23,6 +23,9 @@ struct TakenDigests {
   StreamKey stream;
   Rank origin = 0;
   Digests digests;
+  /// The fragments whose targets the engine lacks, ascending. Their digests are
+  /// not compared.
+  std::vector<size_t> skipped;
 };
 
 struct DigestVerdict {

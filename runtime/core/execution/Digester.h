@@ -19,6 +19,9 @@ class Digester {
 public:
   explicit Digester(Binding &binding);
 
+  bool hasTarget(const Fragment &fragment) const {
+    return builder.hasTarget(fragment);
+  }
   /// A fragment's source, as its target should hold it.
   void addSource(const Fragment &fragment);
   /// A fragment's target, which is on `side`, as it is.

@@ -214,7 +214,7 @@ void Runner::claimSlot(int64_t round) {
   if (int64_t previous = round - std::ssize(slots); previous >= 0) {
     unpackBefore(previous + 1);
     device.follow(Lane::Pack, *eventsOf(previous).drained, policy);
-    if (roundAt(previous).handsOver)
+    if (binding.train && roundAt(previous).handsOver)
       coordinator.await(coordinator.members.partner, &ControlBlock::drained,
                         previous + 1);
   }
@@ -260,8 +260,8 @@ void Runner::unpackBefore(int64_t end) {
   for (; unpacked < end; ++unpacked) {
     const Round &round = roundAt(unpacked);
     Event &drained = *eventsOf(unpacked).drained;
-    bool borrowsSlot = !binding.train && round.unpack != noId;
-    if (round.handsOver) {
+    bool borrowsSlot = !binding.train && round.handsOver;
+    if (binding.train && round.handsOver) {
       device.wait(arrivalOf(unpacked), policy);
       coordinator.host.own().arrived.set(unpacked + 1);
     }
@@ -399,7 +399,8 @@ std::optional<Error> Runner::transfer(const RunOptions &runOptions,
   changed = nullptr;
   if (binding.rollout && binding.rollout->caller.beforeWrite)
     binding.rollout->caller.beforeWrite();
-  if (binding.kept && binding.plan->memory.rollout == RolloutMemory::Engine)
+  if (binding.kept && !binding.kept->inPlace &&
+      binding.plan->memory.rollout == RolloutMemory::Engine)
     binding.kept->restore(std::nullopt, policy);
   return runRounds(runOptions);
 }

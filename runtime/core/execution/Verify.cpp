@@ -16,23 +16,36 @@ std::vector<Fragment> fragmentsOf(const Plan &plan, StreamKey key) {
   return fragments;
 }
 
-/// Fills in the digests of `streams`, as they are on `side`.
-template <typename Entry>
-void digest(Binding &binding, std::span<Entry> streams, Side side) {
+void digestSent(Binding &binding, std::span<SentDigests> streams) {
   Digester digester(binding);
-  for (Entry &entry : streams) {
-    std::vector<Fragment> fragments = fragmentsOf(*binding.plan, entry.stream);
-    entry.digests.resize(fragments.size());
-    for (const Fragment &fragment : fragments)
-      side == Side::Train ? digester.addSource(fragment)
-                          : digester.addTarget(fragment);
-  }
+  for (SentDigests &entry : streams)
+    for (const Fragment &fragment : fragmentsOf(*binding.plan, entry.stream)) {
+      digester.addSource(fragment);
+      entry.digests.emplace_back();
+    }
   Digests all = digester.finish();
   auto next = all.begin();
-  for (Entry &entry : streams)
-    next = std::ranges::copy_n(next, std::ssize(entry.digests),
-                               entry.digests.begin())
-               .in;
+  for (SentDigests &entry : streams)
+    for (int64_t &digest : entry.digests)
+      digest = *next++;
+}
+
+void digestTaken(Binding &binding, std::span<TakenDigests> streams) {
+  Digester digester(binding);
+  for (TakenDigests &entry : streams)
+    for (const Fragment &fragment : fragmentsOf(*binding.plan, entry.stream)) {
+      if (digester.hasTarget(fragment))
+        digester.addTarget(fragment);
+      else
+        entry.skipped.push_back(entry.digests.size());
+      entry.digests.emplace_back();
+    }
+  Digests all = digester.finish();
+  auto next = all.begin();
+  for (TakenDigests &entry : streams)
+    for (size_t i = 0; i < entry.digests.size(); ++i)
+      if (!std::ranges::binary_search(entry.skipped, i))
+        entry.digests[i] = *next++;
 }
 
 std::string targetName(const Binding &binding, const Fragment &fragment) {
@@ -89,8 +102,7 @@ void Verifier::digestTargets(int32_t batch) {
     if (binding.schedule.phaseBatches[phase] == batch)
       for (const Incoming &incoming : binding.parts[phase].incoming)
         taken.push_back({{phase, incoming.stream}, incoming.origin});
-  attempt(
-      [&] { digest(binding, std::span(taken).subspan(first), Side::Rollout); });
+  attempt([&] { digestTaken(binding, std::span(taken).subspan(first)); });
 }
 
 std::vector<SentDigests> Verifier::digestSources(bool withInboxes) {
@@ -107,7 +119,7 @@ std::vector<SentDigests> Verifier::digestSources(bool withInboxes) {
           [&](Rank taker) { return binding.roles.has(taker, Side::Rollout); });
     }
   }
-  attempt([&] { digest(binding, std::span(sent), Side::Train); });
+  attempt([&] { digestSent(binding, sent); });
   return sent;
 }
 

@@ -135,7 +135,7 @@ void Switch::transfer() {
           };
         RunStats run;
         observe("transfer", [&] { run = executor->run(options); });
-        filled = true;
+        setFilled(true);
         for (const auto &[name, seconds] : run.phases)
           addTime(stats, name, seconds);
         stats.bytesSent = run.bytesSent;

@@ -109,9 +109,17 @@ void Switch::saveKept() {
     binding()->kept->save(job.pool().stream(), policy);
 }
 
+void Switch::setFilled(bool value) {
+  filled = value;
+  if (binding() && binding()->kept)
+    binding()->kept->inPlace = value;
+}
+
 void Switch::sleep() {
-  if (std::exchange(filled, false))
+  if (filled) {
+    setFilled(false);
     saveKept();
+  }
   std::optional<Room> device = room();
   if (engineAwake) {
     std::optional<int64_t> before = device ? device->freeBytes() : std::nullopt;

@@ -58,6 +58,7 @@ private:
   MoveOptions moveOptions() const;
   void leave(bool waits);
   void saveKept();
+  void setFilled(bool value);
   void sleep();
   void awaitSleep();
   void bringBack();

@@ -45,7 +45,7 @@ template <typename Call> auto withGil(Call call) {
 std::function<void()> signalCheck();
 
 /// A rank's buffers on one side, each with its pieces. _C.pyi has the fields.
-py::list holdings(const Plan &plan, std::string_view side, Rank rank);
+py::list piecesByBuffer(const Plan &plan, std::string_view side, Rank rank);
 
 void bindPlan(py::module_ &module);
 void bindExecutor(py::module_ &module);

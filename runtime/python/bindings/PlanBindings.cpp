@@ -124,6 +124,7 @@ void bindPlan(py::module_ &module) {
       .value("EXTRA", NameKind::Extra)
       .value("DERIVED", NameKind::Derived);
   module.def("classify_name", classifyName);
+  module.def("refuse_sub_byte", refuseSubByte);
   module.def(
       "write_atomically",
       [](const std::string &path, std::string_view bytes) {
@@ -196,7 +197,8 @@ void bindPlan(py::module_ &module) {
       .def("encodings", encodings)
       .def("tensors", logicalTensors)
       .def("local_tensors", localTensors)
-      .def("holdings", holdings);
+      .def("pieces_by_buffer", piecesByBuffer)
+      .def("holdings", piecesByBuffer);
 }
 
 } // namespace reshard::python

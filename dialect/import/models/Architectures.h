@@ -1,7 +1,7 @@
 // The architectures. Each fills a Model from its config.
 
-#ifndef RESHARD_DIALECT_IMPORT_MODELS_FAMILIES_H
-#define RESHARD_DIALECT_IMPORT_MODELS_FAMILIES_H
+#ifndef RESHARD_DIALECT_IMPORT_MODELS_ARCHITECTURES_H
+#define RESHARD_DIALECT_IMPORT_MODELS_ARCHITECTURES_H
 
 #include "dialect/import/Config.h"
 #include "dialect/import/Model.h"
@@ -20,4 +20,4 @@ void describeQwenVl(const Config &config, Model &model);
 
 } // namespace reshard::importer
 
-#endif // RESHARD_DIALECT_IMPORT_MODELS_FAMILIES_H
+#endif // RESHARD_DIALECT_IMPORT_MODELS_ARCHITECTURES_H

@@ -53,7 +53,7 @@ py::tuple placeOf(const Piece &piece, const Box &box, int64_t offset) {
 
 } // namespace
 
-py::list holdings(const Plan &plan, std::string_view side, Rank rank) {
+py::list piecesByBuffer(const Plan &plan, std::string_view side, Rank rank) {
   const Layouts &layouts = plan.layouts;
   auto isMine = [&](const Buffer &buffer, Id ranks) {
     return sideName(buffer.side) == side && !buffer.isInbox() &&
