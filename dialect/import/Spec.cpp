@@ -57,10 +57,19 @@ Spec::Spec(std::string_view text) {
   }
   if (this->text("dtype") == "auto")
     erase("dtype");
+  // The frameworks leave these unset by giving them None.
+  for (std::string_view key : {"vpp", "etp", "first", "last", "dense_tp"})
+    if (this->text(key) == "none")
+      erase(key);
   if (framework == "vllm" && has("enable_expert_parallel")) {
-    if (choice("enable_expert_parallel", {"true", "false"}) == "true" &&
-        !has("ep"))
-      set("ep", size("tp") * size("dp"));
+    bool enabled =
+        choice("enable_expert_parallel", {"true", "false"}) == "true";
+    int64_t ep = enabled ? size("tp") * size("dp") : 1;
+    if (size("ep", ep) != ep)
+      reject(
+          "ep",
+          concat(ep, ", as enable_expert_parallel says; keep one of the two"));
+    set("ep", ep);
     erase("enable_expert_parallel");
   }
 }

@@ -31,10 +31,11 @@ constexpr Synonyms synonyms[] = {
      "dp_size dp_shard data_parallel data_parallel_size "
      "data_parallel_shard_degree fsdp_size"},
     {Key, "ep",
-     "ep_size expert_parallel_size expert_parallel_degree "
+     "ep_size expert_parallel expert_parallel_size expert_parallel_degree "
      "expert_model_parallel_size"},
     {Key, "etp", "etp_size expert_tensor_parallel_size"},
-    {Key, "cp", "cp_size context_parallel_size context_parallel_degree"},
+    {Key, "cp",
+     "cp_size context_parallel context_parallel_size context_parallel_degree"},
     {Key, "vpp", "vpp_size virtual_pipeline_model_parallel_size"},
     {Key, "first",
      "num_layers_in_first_pipeline_stage decoder_first_pipeline_num_layers"},
@@ -43,6 +44,9 @@ constexpr Synonyms synonyms[] = {
     {Key, "replicas",
      "replica num_replicas dp_replicate data_parallel_replicate_degree"},
     {Key, "dtype", "torch_dtype params_dtype"},
+    {Key, "expert_placement", "expert_placement_strategy"},
+    {Key, "dense_tp", "moe_dense_tp_size"},
+    {Key, "vocab", "padded_vocab_size"},
     {Key, "quant", "quantization quantisation"},
     {Key, "lora", "lora_r lora_rank"},
     {Key, "lora_targets", "target_modules lora_target_modules"},

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import reshard
 from oracle import tiny_config
+from reshard.trainers._fit import MODEL_TYPES
 
 MODELS = Path(__file__).parents[1] / "models"
 BIN = Path(sys.executable).parent
@@ -333,6 +334,13 @@ def test_other_spellings_give_the_same_plan(usual, other):
         ("train", "hf:lora=4,lora_alpha=8", "hf:lora=4,lora_alpha=8,lora_targets=all-linear"),
         ("rollout", "vllm:tp=2,dp=2,ep=4", "vllm:tp=2,dp=2,enable_expert_parallel=True"),
         ("rollout", "vllm", "vllm:dtype=auto"),
+        ("rollout", "vllm:tp=2", "vllm:tp=2,enable_expert_parallel=false"),
+        (
+            "rollout",
+            "vllm:tp=2,ep=2,expert_placement=round_robin",
+            "vllm:tp=2,ep=2,expert_placement_strategy=round_robin",
+        ),
+        ("train", "megatron:pp=2", "megatron:pp=2,virtual_pipeline_model_parallel_size=None"),
     ],
 )
 def test_the_frameworks_own_words_give_the_same_layout(side, usual, other):
@@ -343,6 +351,19 @@ def test_the_frameworks_own_words_give_the_same_layout(side, usual, other):
         return [line for line in ir.splitlines() if "reshard.mesh" not in line]
 
     assert pieces(usual) == pieces(other)
+
+
+def test_two_words_for_expert_parallelism_must_agree():
+    with pytest.raises(reshard.Error, match="expected 1, as enable_expert_parallel says"):
+        layout = "vllm:tp=2,ep=2,enable_expert_parallel=false"
+        reshard.compile(MODELS / "Qwen3-30B-A3B.json", "hf", layout)
+
+
+def test_python_knows_the_compilers_architectures():
+    with pytest.raises(reshard.Error) as caught:
+        reshard.compile({"model_type": "unheard"}, "hf", "hf")
+    listed = re.search(r"expected ([^;.]*)", str(caught.value))[1]
+    assert set(re.split(r", | or ", listed)) == set(MODEL_TYPES)
 
 
 def test_what_is_probably_not_meant_warns(recwarn):

@@ -1,5 +1,7 @@
 #include "dialect/import/frameworks/Quantization.h"
 
+#include "dialect/import/Spellings.h"
+
 namespace reshard::importer {
 namespace {
 
@@ -30,9 +32,13 @@ Encoding blocksIn(const Config &config, std::string_view key, ScaleType scale) {
 Quantization readFp8(const Config &config) {
   if (textOr(config, "fmt", "e4m3") != "e4m3")
     config.reject("fmt", "e4m3");
+  // Scales of either kind have the same name, shape and type.
+  std::string format =
+      respell(Vocabulary::Value, textOr(config, "scale_fmt", "float"));
+  if (format != "ue8m0" && format != "float32")
+    config.reject("scale_fmt", "float or ue8m0");
   Quantization result =
-      perBlock(textOr(config, "scale_fmt") == "ue8m0" ? ScaleType::PowerOfTwo
-                                                      : ScaleType::Float32);
+      perBlock(format == "ue8m0" ? ScaleType::PowerOfTwo : ScaleType::Float32);
   if (config.has("weight_block_size"))
     result.encoding =
         blocksIn(config, "weight_block_size", result.encoding.scale);
