@@ -6,6 +6,7 @@ from importlib import import_module
 import oracle
 import pytest
 import real_models
+import reshard
 import torch
 from launcher import run_ranks
 
@@ -61,7 +62,12 @@ def weights_of(engine):
     return {name: p.detach() for name, p in engine.named_parameters() if ".attn." not in name}
 
 
-def compare(rank):
+def scribble(weights):
+    for tensor in weights.values():
+        tensor.view(torch.uint8).fill_(1)
+
+
+def compare(rank, connects):
     import vllm_on_cpu
 
     select_no_kernels()
@@ -89,13 +95,24 @@ def compare(rank):
                 engine.load_weights(iter(checkpoint.items()))
                 weights = weights_of(engine)
                 expected = {name: tensor.clone() for name, tensor in weights.items()}
-                for tensor in weights.values():
-                    tensor.view(torch.uint8).fill_(1)
+                scribble(weights)
                 layout = f"vllm:dtype=bf16,tp=2,ep={ep},quant={key}"
                 real_models.sync(config, "fsdp2:dp=2", model, layout, weights, "256KiB")
                 oracle.assert_same(weights, expected)
+                if connects:
+                    with reshard.connect(model, engine, timeout=60) as executor:
+                        executor.audit()
+                        scribble(weights)
+                        executor.run(verify=True)
+                        report = executor.plan.explain()
+                    assert not report["replayed"]["tensors"] and not report["by_loader"]["tensors"]
+                    oracle.assert_same(weights_of(engine), expected)
 
 
 @pytest.mark.quick
 def test_every_encoding_equals_the_engines_quantiser():
-    run_ranks(compare, 2, timeout=280)
+    run_ranks(compare, 2, False, timeout=280)
+
+
+def test_connect_finds_every_encoding_in_the_engine():
+    run_ranks(compare, 2, True, timeout=400)

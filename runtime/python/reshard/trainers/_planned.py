@@ -138,8 +138,10 @@ def same_parts(parts: list[Part], planned: list[Planned], padded: bool) -> bool:
             shape = (rows, *shape[1:])
             bounds = [(0, 1), (0, rows), (0, prod(shape[1:]))]
             boxes = [inner for box in boxes if (inner := box.within(bounds))]
-        if len(shape) > 2:
-            return prod(shape) == prod(other.family.sizes)
-        if shape != other.family.shape or not same_places(boxes, other.own_boxes()):
+        # A plan may see more than two dimensions as other experts, rows and columns.
+        if len(shape) > 2 and shape != other.family.shape:
+            if prod(shape) != prod(other.family.sizes):
+                return False
+        elif shape != other.family.shape or not same_places(boxes, other.own_boxes()):
             return False
     return True

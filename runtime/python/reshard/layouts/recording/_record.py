@@ -1,8 +1,10 @@
 """From an engine's loader to its buffers and pieces, and to a replay of the rest."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import prod
 
 import torch
 
@@ -72,8 +74,7 @@ def record(
         if buffer is not None and (patches or by_loader or is_weight):
             buffer, patches = _describe(buffer, target, patches, by_loader, most_pieces)
             buffers.append(buffer)
-            # Checkpoints may leave out the scales of activations and of the KV cache.
-            is_optional = tensor.numel() == 1 and buffer.name.endswith("_scale")
+            is_optional = _is_optional(buffer)
             if buffer.kept == tensor.numel() > 0 and not (patches or by_loader or is_optional):
                 names = {target.name, buffer.name, *buffer.aliases}
                 unloaded += [] if names & (loading.watch.reported or set()) else [buffer.name]
@@ -84,6 +85,13 @@ def record(
     replay = Replay(engine, load, checkpoint, loading, writes)
     reports = loading.watch.reported is not None
     return Recording(buffers + replay.inboxes(), replay, unloaded, reports, partly_loaded, gaps)
+
+
+def _is_optional(buffer: Buffer) -> bool:
+    """Checkpoints may leave out how activations and the KV cache are quantised."""
+    if re.search(r"\.attn\.[qkv]_(scale|zero_point)$", buffer.name):  # Maybe one for each head.
+        return True
+    return prod(buffer.shape) == 1 and buffer.name.endswith("_scale")
 
 
 def _memory(tensor: torch.Tensor) -> tuple[int, Region]:

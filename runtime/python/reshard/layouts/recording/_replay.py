@@ -284,7 +284,7 @@ def load_in_place(engine: Side, load: Loader, checkpoint: Mapping[str, torch.Ten
                     tensor.data = memory.copy_(tensor)
             sharers = Counter(tensor.untyped_storage()._cdata for _, tensor in memories)
             for slot, old, new in snapshot.assignments():
-                if old is not None and old.shape == new.shape:
-                    is_own = sharers[old.untyped_storage()._cdata] == 1 and old.dtype == new.dtype
-                    if slot.is_registered or is_own:
-                        slot.set(old.copy_(new))
+                if old is None or old.shape != new.shape:
+                    continue
+                if slot.keeps_memory(old, new, sharers[old.untyped_storage()._cdata] > 1):
+                    slot.set(old.copy_(new))

@@ -56,6 +56,10 @@ class Slot(NamedTuple):
             return len(self.path) == 1
         return len(self.path) == 2 and self.path[0] in _REGISTRIES
 
+    def keeps_memory(self, old: torch.Tensor, new: torch.Tensor, is_shared: bool) -> bool:
+        """Whether `new`, which has `old`'s shape and takes its place, is copied into `old`."""
+        return self.is_registered or (old.dtype == new.dtype and not is_shared)
+
     def get(self) -> torch.Tensor | None:
         try:
             value = self.container[self.key]

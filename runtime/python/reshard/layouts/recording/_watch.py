@@ -211,7 +211,7 @@ class Watch(Recorder):
         if old is not None and _key(old) == _key(new) and Region.of(old) == Region.of(new):
             return
         if old is not None and old.shape == new.shape:
-            if slot.is_registered or (old.dtype == new.dtype and not is_shared):
+            if slot.keeps_memory(old, new, is_shared):
                 return self.write(old, value)
         elif not self._snapshot.has(slot.owner) or (
             slot.is_registered and old is not None and old.numel()
