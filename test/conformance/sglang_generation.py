@@ -39,9 +39,12 @@ class Memory(torch_memory_saver_adapter._TorchMemorySaverAdapterNoop):
         for runner in RUNNERS:
             pool, model = runner.token_to_kv_pool, runner.model
             if tag == "weights":
-                self._lose([*model.parameters(), *model.buffers()])
+                derived = [
+                    t for m in model.modules() if hasattr(m, "w_kc") for t in (m.w_kc, m.w_vc)
+                ]
+                self._lose([*model.parameters(), *model.buffers(), *derived])
             elif tag == "kv_cache":
-                self._lose([*pool.k_buffer, *pool.v_buffer])
+                self._lose(getattr(pool, "kv_buffer", None) or [*pool.k_buffer, *pool.v_buffer])
 
     def _lose(self, tensors):
         with torch.inference_mode():

@@ -1,6 +1,7 @@
 """After a run, SGLang's model holds what its own load_weights gives from the whole checkpoint."""
 
 import copy
+from types import SimpleNamespace
 
 import oracle
 import pytest
@@ -41,6 +42,12 @@ CASES = {
         ("deepseek_v3", LATENT, [TP, PP, DP, *EP, DP | EP[0] | WHOLE]),
         ("deepseek_v3", LATENT | {"q_lora_rank": None}, [TP]),
     ],
+}
+IN_BLOCKS = {
+    "qwen3_moe": {"head_dim": 128},
+    "deepseek_v3": LATENT
+    | {"q_lora_rank": 128, "kv_lora_rank": 128, "v_head_dim": 64}
+    | {"qk_nope_head_dim": 64, "qk_rope_head_dim": 64},
 }
 
 
@@ -113,12 +120,13 @@ def test_the_mlp_biases_that_sglangs_llama_lacks_are_refused():
     run_ranks(sync_biases, 2, timeout=200)
 
 
-def compare_fp8_with_loader(rank):
+def compare_fp8_with_loader(rank, family, changes):
     import sglang_on_cpu
+    from reshard.engines.sglang._packing import Packing
     from sglang.srt.layers.quantization.fp8_utils import per_block_cast_to_fp8
 
-    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "head_dim": 128}
-    model = real_models.build("qwen3_moe", num_hidden_layers=2, **sizes)
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256}
+    model = real_models.build(family, num_hidden_layers=2, **sizes, **changes)
     checkpoint = real_models.checkpoint_of(model)
     for name, tensor in list(checkpoint.items()):
         if "_proj" in name:
@@ -134,17 +142,41 @@ def compare_fp8_with_loader(rank):
     with sglang_on_cpu.engine(config, tp_size=2) as engine:
         engine.load_weights(iter(checkpoint.items()))
         written = {name: t for name, t in weights_of(engine).items() if not name.endswith("_scale")}
-        expected = copied(written)
+        expected, derived = copied(written), copied(derived_of(engine))
         assert torch.float8_e4m3fn in {tensor.dtype for tensor in expected.values()}
         oracle.poison(written)
         layout = layout_text({"tp": 2}) + ",quant=fp8"
         real_models.sync(config, "fsdp2:dp=2", model, layout, written, "256KiB")
         oracle.assert_same(written, expected)
-        oracle.poison(written)
+        oracle.poison(written | derived_of(engine))
         with reshard.connect(model, engine, timeout=60) as executor:
             executor.run()
-        oracle.assert_same(written, expected)
+        oracle.assert_same(written | derived_of(engine), expected | derived)
+
+        packing = Packing(SimpleNamespace(model=engine))
+        packing.check()
+        weight = engine.model.layers[0].self_attn.o_proj.weight
+        for data, text in ((weight.data.T, "anew"), (weight.data.view(torch.int8), "integer")):
+            weight.data = data
+            with pytest.raises(reshard.Error, match=f"o_proj.weight .*{text}"):
+                packing.check()
 
 
-def test_fp8_equals_the_loader_on_a_quantised_checkpoint():
-    run_ranks(compare_fp8_with_loader, 2, timeout=200)
+@pytest.mark.parametrize("family", IN_BLOCKS)
+def test_fp8_equals_the_loader_on_a_quantised_checkpoint(family):
+    run_ranks(compare_fp8_with_loader, 2, family, IN_BLOCKS[family], timeout=200)
+
+
+def check_settings(rank):
+    import sglang_on_cpu  # noqa: F401
+    from reshard.engines.sglang import _settings
+    from sglang.srt.server_args import ServerArgs
+
+    _settings.check_settings(ServerArgs(model_path="dummy"))
+    for name in _settings._REFUSED:
+        with pytest.raises(reshard.Error, match=name.replace("_", "-")):
+            _settings.check_settings(ServerArgs(model_path="dummy", **{name: 2}))
+
+
+def test_each_refused_setting_is_one_of_sglangs():
+    run_ranks(check_settings, 1, timeout=200)

@@ -125,12 +125,28 @@ def test_a_dense_model_follows_its_trainer(dense):
     [
         ("olmo2", "--tp 2 --dp-size 2"),
         ("qwen3_moe", "--tp 2 --attn-dp-size 2"),
-        ("deepseek_v3", "--tp 2"),
     ],
 )
 def test_other_models_and_meshes_follow_their_trainer(tmp_path, family, flags):
     with serving(tmp_path, family, flags) as url:
         on_trainer(follow, url, family)
+
+
+def sleep_with_a_frozen_layer(rank, url):
+    model = real_models.shard(build("deepseek_v3"))
+    model.model.layers[0].self_attn.kv_b_proj.weight.requires_grad_(False)
+    with connect(model, url, placement="colocated", exclude=["*.0.*kv_b_proj*"]) as executor:
+        for seed in (1, 2):
+            step(model, seed)
+            with executor.rollout():
+                assert served(url) == greedy(model)
+
+
+def test_latent_attention_keeps_its_derived_tensors(tmp_path):
+    with serving(tmp_path, "deepseek_v3", "--tp 2 --enable-memory-saver") as url:
+        on_trainer(follow, url, "deepseek_v3")
+        call(url, "/update_weights_from_disk", {"model_path": str(tmp_path)})
+        on_trainer(sleep_with_a_frozen_layer, url)
 
 
 def sleep_and_wake(rank, url):
@@ -264,8 +280,11 @@ def sync_packed(rank, url):
         weight.copy_(values)
         executor.run(version=5)
         assert served(url) == greedy(model)
-    with connect(model, url, placement="colocated", exclude=["*.o_proj.weight"]) as executor:
-        for seed in (5, 6):
+    model.model.layers[0].mlp.experts.requires_grad_(False)
+    options = {"placement": "colocated", "exclude": ["*.o_proj.weight", "*.0.mlp.experts.*"]}
+    for seed in (5, 6):
+        connect(model, url, **options).close()
+        with connect(model, url, **options) as executor:
             step(model, seed)
             with executor.rollout():
                 assert served(url) == greedy(model)
@@ -349,6 +368,11 @@ def assert_refused(url, key, text):
 @pytest.mark.parametrize(("key", "text"), [(None, "needs a key"), (USER, "refuses the key")])
 def test_a_missing_or_wrong_key_is_named(dense, key, text):
     assert_refused(dense, key, text)
+
+
+def test_other_handlers_are_left_to_sglang(dense):
+    with pytest.raises(AssertionError, match="must run between"):
+        call(dense, "/plugin_weight_update", {"handler": "another"})
 
 
 @pytest.mark.parametrize(

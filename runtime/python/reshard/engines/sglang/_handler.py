@@ -30,9 +30,11 @@ def install() -> None:
         registry.register(target.replace(":", "."), hook, around)
 
 
-async def _in_front_end(original: Callable[..., Any], manager: Any, obj: Any, *rest: Any) -> Any:
+async def _in_front_end(
+    original: Callable[..., Any], manager: Any, obj: Any, request: Any = None
+) -> Any:
     if obj.handler != HANDLER:
-        return await original(manager, obj, *rest)
+        return await original(manager, obj, request)
     manager.auto_create_handle_loop()
     # One from each data-parallel replica.
     replies = await manager.plugin_weight_update_communicator(obj)

@@ -21,7 +21,9 @@ class Packing:
             # An adapter's wrapper shows the method of the layer inside it.
             if getattr(layer, "quant_method", None) is not None and not hasattr(layer, "base_layer")
         }
-        self._written = list(self._names)
+        # The layers that are in the plan, those that a sync writes, and those that are unpacked.
+        self._bound: list[torch.nn.Module] = []
+        self._written: list[torch.nn.Module] = []
         self._unpacked: list[torch.nn.Module] = []
 
     def check(self) -> None:
@@ -40,10 +42,13 @@ class Packing:
                         "serve a checkpoint in bfloat16, or in FP8 by blocks"
                     )
 
+    def choose(self, is_synced: bool) -> None:
+        self._bound = list(self._names) if is_synced else []
+
     def leave_alone(self, unwritten: set[int], partly_written: set[int]) -> None:
         """Takes the ids of the parameters that no sync writes, and of those with such a part."""
         self._written = []
-        for layer in self._names:
+        for layer in self._bound:
             matrices = self._matrices(layer)
             stale = [
                 n for n, m in matrices.items() if id(m) in unwritten or id(m) in partly_written
@@ -57,9 +62,9 @@ class Packing:
                 )
 
     def unpack(self) -> None:
-        before = [_forms(layer) for layer in self._written]
-        self._apply(DefaultModelLoader.restore_weights_before_loading, self._written)
-        for layer, forms in zip(self._written, before, strict=True):
+        before = [_forms(layer) for layer in self._bound]
+        self._apply(DefaultModelLoader.restore_weights_before_loading, self._bound)
+        for layer, forms in zip(self._bound, before, strict=True):
             if forms != _forms(layer) and layer not in self._unpacked:
                 self._unpacked.append(layer)
 

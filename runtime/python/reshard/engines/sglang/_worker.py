@@ -30,10 +30,12 @@ def obey(manager: Any, command: Any) -> dict[str, Any]:
     if HANDLER not in manager._plugin_state:
         manager._plugin_state[HANDLER] = Receiver(SglangWorker(manager))
     receiver = manager._plugin_state[HANDLER]
-    receiver.worker.look()
-    if command is not None:
-        manager.scheduler.wait_for_launched_forward()
-        receiver.handle(command)
+    try:
+        receiver.worker.look()
+        if command is not None:
+            manager.scheduler.wait_for_launched_forward()
+            receiver.handle(command)
+    finally:
         dist.barrier(manager.tp_cpu_group)  # Only the first worker answers the request.
     is_stopped = manager.scheduler.pause_state.paused or CACHE in receiver.worker.asleep
     return {"generates": not is_stopped}
@@ -74,7 +76,7 @@ class SglangWorker(Worker):
         index = replica * parallel.tp_size + parallel.tp_rank
         super().__init__(index, parallel.dp_size * parallel.tp_size, device)
         self._manager, self._sleep = manager, Sleep(manager, settings)
-        self._packings: list[Packing] = []
+        self._packings = [Packing(runner) for runner in self._runners]
         # The parameters that a sync writes in full.
         self._sent: set[int] = set()
         # Those that CUDA graphs read, by where they lie.
@@ -145,8 +147,8 @@ class SglangWorker(Worker):
                 kind="binding",
             )
         self._sleep.has_lost_weights = False
-        for packing in self._packings:  # A failed update of SGLang's own would stop each step.
-            packing.runner.model._weights_invalid_error = None
+        # After a failed update of SGLang's own, this would stop each step.
+        self._runners[0].model._weights_invalid_error = None
 
     def wake(self, part: str) -> None:
         self._sleep.resume(part)
@@ -154,16 +156,27 @@ class SglangWorker(Worker):
 
     def sleep(self) -> None:
         self._unpack()
-        target, *drafts = (runner.model for runner in self._runners)
-        # SGLang itself saves only the model's buffers.
-        tensors = [
-            *target.parameters(),
-            *(t for d in drafts for t in (*d.parameters(), *d.buffers())),
-        ]
         try:
-            self._sleep.release({id(t): t for t in tensors if id(t) not in self._sent}.values())
+            self._sleep.release(self._unsent())
         finally:
             self.look()
+
+    def _unsent(self) -> Iterable[torch.Tensor]:
+        """What a sync does not bring back. SGLang itself saves the model's buffers."""
+        target, *drafts = (runner.model for runner in self._runners)
+        tensors = [buffer for draft in drafts for buffer in draft.buffers()]
+        for model in (target, *drafts):
+            for name, parameter in model.named_parameters():
+                if id(parameter) in self._sent:
+                    continue
+                # Its layer, or the one above, may have derived a tensor from it.
+                path = name.split(".")
+                owners = [".".join(path[:-up]) for up in (1, 2) if len(path) > up]
+                values = (v for own in owners for v in vars(model.get_submodule(own)).values())
+                tensors += [parameter, *(v for v in values if isinstance(v, torch.Tensor))]
+        return {
+            id(t): t for t in tensors if t.device == self.device and id(t) not in self._sent
+        }.values()
 
     def _unpack(self) -> None:
         if WEIGHTS not in self.asleep:
@@ -182,11 +195,12 @@ class SglangWorker(Worker):
         return None if any(name.startswith(_DRAFTS) for name in recording.unloaded) else recording
 
     def _record(self, runners: list[Any], request: Request) -> Recording:
-        packings = [Packing(runner) for runner in runners]
-        for packing in packings:
-            packing.check()
-        models = _Models(runners)
-        self.side, self.load, self._packings = models, models.load_weights, packings
+        for packing in self._packings:
+            if is_synced := packing.runner in runners:
+                packing.check()
+            packing.choose(is_synced)
+        self.side = models = _Models(runners)
+        self.load = models.load_weights
         with self.as_loaded():
             return record_live(self.side, self.load, request.forms(), request.is_excluded)
 
