@@ -48,6 +48,9 @@ def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, blo
 
 def pack_linear(layer, *_, **__):
     """Multiplies by a copy of the weight, as oneDNN does, which goes stale unless refreshed."""
+    if "STAND_IN_PLAIN_LINEAR" in os.environ:
+        layer.cpu_linear = functional.linear
+        return
     packed = layer.weight.T.clone()
     layer.cpu_linear = lambda x, _, bias: x @ packed if bias is None else x @ packed + bias
 
@@ -86,7 +89,7 @@ class Memory:
 
     def suspend(self, discarded):
         self.calls.append(f"sleep {2 if discarded else 1}")
-        parameters = self.worker.get_model().parameters()
+        parameters = self.worker._get_sleep_parameters(self.worker.get_model()).values()
         lost = [each for each in parameters if each.untyped_storage().data_ptr() in discarded]
         for tensor in [*lost, *self.worker.model_runner.kv_caches]:
             tensor.data.fill_(torch.nan)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from reshard._errors import Error
@@ -102,7 +102,9 @@ class Connection(Executor):
         self._meeting, self._fleet = meeting, meeting.fleet
         self._local = meeting.fleet.local.receiver if meeting.fleet.local else None
         timeout = self._settings.timeout
-        self._agreement = Agreement(meeting.store, meeting.rank, meeting.size, timeout)
+        # A rank may itself be waiting for a server, for as long as the timeout.
+        patience = timeout + 2 * min(timeout, GRACE_SECONDS)
+        self._agreement = Agreement(meeting.store, meeting.rank, meeting.size, patience)
         self._version: int | None = None
         shared = {k: v for k, v in self._settings.executor.items() if k == "transport"}
         arguments = {
@@ -157,7 +159,8 @@ class Connection(Executor):
             raise Error("the executor is closed; make a new one")
         if not self._is_bound:
             self._reconnect(self._meeting.engines)
-        answers = self._fleet.ask("prepare", wakes=wakes and self._meeting.wakes, audits=audits)
+        arguments = {"wakes": wakes and self._meeting.wakes, "audits": audits}
+        answers = self._fleet.ask("prepare", arguments, self._settings.timeout)
         if isinstance(self._meeting.train, FactorsOf):
             try:
                 self._meeting.train.check()
@@ -174,9 +177,10 @@ class Connection(Executor):
     def _sync(self, switch: bool, version: Any, verify: Any, call: Callable[[], Stats]) -> Stats:
         start = time.perf_counter()
         self._prepare(wakes=switch)
+        ready = time.perf_counter()
         self._syncs += 1
         stamp = f"{self._meeting.id}/{self._syncs}"
-        self._pause(self._fleet.servers)
+        self._pause()
         paused = time.perf_counter()
 
         def work() -> Stats:
@@ -198,15 +202,17 @@ class Connection(Executor):
             raise
         seconds = time.perf_counter() - start
         rest = seconds - (paused - start) - stats.seconds
-        phases = {"pause": paused - start, **stats.phases, "resume": rest}
+        phases = {"check": ready - start, "pause": paused - ready, **stats.phases, "resume": rest}
         return dataclasses.replace(stats, seconds=seconds, phases=phases)
 
-    def _pause(self, names: Iterable[str]) -> None:
-        in_flight = self._settings.in_flight
+    def _pause(self) -> None:
+        """If one server does not pause, the others resume."""
+        in_flight, names = self._settings.in_flight, self._fleet.servers
         faults = self._agree(_Outcome(self._fleet.each(lambda s: s.pause(in_flight), names))).faults
         if faults:
-            answers = self._fleet.tell("prepare", {name: {"wakes": True} for name in names})
-            self._settle(faults + self._resume(_awake(answers(GRACE_SECONDS).replies), None))
+            grace = min(self._settings.timeout, GRACE_SECONDS)
+            answers = self._fleet.ask("prepare", {"wakes": True}, grace)
+            self._settle(faults + self._resume(_awake(answers.replies), None))
 
     def _resume(self, awake: Mapping[str, bool], version: int | None) -> list[Fault]:
         """`awake` has the servers whose weights are whole. After a torn sync, none resumes."""

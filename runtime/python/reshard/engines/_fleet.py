@@ -114,8 +114,8 @@ class Fleet:
     def each(self, call: Callable[[Server], object], names: Iterable[str]) -> list[Fault]:
         return self._start(call, names).wait(self._timeout)
 
-    def ask(self, command: str, **arguments: Any) -> Answers:
-        return self.tell(command, dict.fromkeys(self.servers, arguments))(self._timeout)
+    def ask(self, command: str, arguments: dict[str, Any], seconds: float) -> Answers:
+        return self.tell(command, dict.fromkeys(self.servers, arguments))(seconds)
 
     def tell(self, command: str, arguments: Mapping[str, Any]) -> Callable[[float], Answers]:
         """Starts a command on the named servers. Returns a function that waits for the answers."""
@@ -144,7 +144,8 @@ class Fleet:
         """Lets the workers free their staging. A server that cannot be reached is left."""
         with contextlib.suppress(RuntimeError):  # No thread starts while Python shuts down.
             command = self._heading | {"command": "close"}
-            self._start(lambda server: server.send(command), self.servers).wait(GRACE_SECONDS)
+            seconds = min(self._timeout, GRACE_SECONDS)
+            self._start(lambda server: server.send(command), self.servers).wait(seconds)
 
     def _start(self, call: Callable[[Server], T], names: Iterable[str]) -> Calls[T]:
         calls = {name: _bound(call, self.servers[name]) for name in names}

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from reshard._compile import compile
 from reshard._errors import Error
 from reshard._exchange import exchange
+from reshard._executor import DEFAULT_TIMEOUT
 from reshard._plan import Plan
 from reshard._tensors import Side
 from reshard.engines import _store
@@ -70,6 +71,8 @@ class Meeting:
 
     def hold(self) -> None:
         group = self.settings.group
+        # Recording is work, not a wait, and takes a minute for the largest models.
+        self._patience = max(self.settings.timeout, DEFAULT_TIMEOUT)
         self.rank = dist.get_rank(group) if dist.is_initialized() else 0
         self._open_fleet()
         seats = self._describe()
@@ -124,7 +127,7 @@ class Meeting:
                 for name, engine in own.items()
             }
             opening = Calls(calls, [name for name in own if not isinstance(own[name], str)])
-            faults = opening.wait(self.settings.timeout)
+            faults = opening.wait(self._patience)
             servers.extend(opening.results[name] for name in own if name in opening.results)
             if sum(server.receiver is not None for server in servers) > 1:
                 raise Error("one process has two engines; connect to each by itself")
@@ -151,7 +154,7 @@ class Meeting:
         """For each worker: its server, its reply, and the rank in whose process it is."""
 
         def ask_own() -> Answers:
-            return self.fleet.ask(command, **arguments)
+            return self.fleet.ask(command, arguments, self._patience)
 
         insides = self._everywhere(lambda: self.fleet.local and self.fleet.local.name)
         replies = {name: each for own in self._gathered(ask_own) for name, each in own.items()}
