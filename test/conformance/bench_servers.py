@@ -72,7 +72,9 @@ def trainer():
 
 
 def gathered(model):
-    return ((name, parameter.detach().full_tensor()) for name, parameter in model.named_parameters())
+    return (
+        (name, parameter.detach().full_tensor()) for name, parameter in model.named_parameters()
+    )
 
 
 def compare(makers, engine, repeats):

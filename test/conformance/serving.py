@@ -37,7 +37,7 @@ MODELS = {
     "no_preset": ("Olmo2ForCausalLM", {}),
     "experts": ("Qwen3MoeForCausalLM", _EXPERTS | {"head_dim": 32}),
 }
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def build(kind, **changes):
@@ -72,7 +72,7 @@ def call(url, path, body=None, timeout=120):
     """GET, or POST if there is a body."""
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url + path, data, {"Content-Type": "application/json"})
-    with _direct.open(request, timeout=timeout) as response:
+    with direct.open(request, timeout=timeout) as response:
         return json.loads(response.read() or "null")
 
 

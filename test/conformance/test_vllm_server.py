@@ -1,7 +1,9 @@
 """reshard.connect to a real `vllm serve`, from two FSDP2 ranks."""
 
+import contextlib
 import multiprocessing
 import os
+import re
 import signal
 import time
 import urllib.error
@@ -160,45 +162,42 @@ def in_flight(rank, url):
     outcomes = {}
     for mode in ("wait", "keep", "abort"):
         with (
-            reshard.connect(model, url, in_flight=mode, timeout=60) as executor,
+            reshard.connect(model, url, in_flight=mode, timeout=100) as executor,
             ThreadPoolExecutor() as pool,
         ):
             executor.run()
-            # More than the server runs at once, so that the last have to wait their turn.
-            request = pool.submit(serving.complete, url, [[5, 70, 129]] * 32, 60)
-            while not any(map(is_busy, call_text(url, "/metrics").splitlines())):
+            before = generated(url)
+            request = pool.submit(serving.complete, url, [[5, 70, 129]], 40)
+            while generated(url) == before:
                 time.sleep(0.01)
             executor.run()
-            was_done = not any(map(is_busy, call_text(url, "/metrics").splitlines()))
-            outcomes[mode] = was_done, request.result()[-1]["finish_reason"]
-    assert outcomes["wait"] == (True, "length")
-    assert outcomes["keep"] == (False, "length")
-    assert outcomes["abort"][1] == "abort"
+            was_done = generated(url) == before + 40
+            outcomes[mode] = was_done, request.result()[0]["finish_reason"]
+    assert outcomes == {
+        "wait": (True, "length"),
+        "keep": (False, "length"),
+        "abort": (False, "abort"),
+    }
 
 
-def is_busy(line):
-    return line.startswith("vllm:num_requests_running") and float(line.split()[-1]) > 0
-
-
-def call_text(url, path):
-    with serving._direct.open(url + path) as response:
-        return response.read().decode()
+def generated(url):
+    with serving.direct.open(f"{url}/metrics") as response:
+        return float(re.search(rb"^vllm:generation_tokens_total.* (.*)", response.read(), re.M)[1])
 
 
 def test_requests_in_flight_are_awaited_kept_or_aborted(url):
     run_ranks(in_flight, 1, url, timeout=280)
 
 
-def refusals(rank, url, wrong):
+def refusals(rank, url):
     model, _ = trainer()
     for engine, options, message in (
         (f"127.0.0.1:{serving.free_port()}", {}, "cannot reach it"),
         (f"{url}/elsewhere", {}, "neither vLLM nor SGLang"),
         ("ftp://127.0.0.1", {}, "no server's URL"),
         (url, {"in_flight": "drain"}, "expected 'wait', 'abort' or 'keep'"),
-        (url, {"exclude": "lm_head.*", "rollout_memory": "managed"}, "would move a server's"),
+        (url, {"rollout_memory": "managed"}, "would move a server's"),
         (url, {"adapter": "policy"}, "needs a model with PEFT's LoRA layers"),
-        *wrong,
     ):
         with pytest.raises(reshard.Error, match=message):
             reshard.connect(model, engine, timeout=60, **options)
@@ -215,7 +214,7 @@ def refusals(rank, url, wrong):
 
 @pytest.mark.quick
 def test_mistakes_are_named_and_leave_the_server_usable(url):
-    run_ranks(refusals, 2, url, [])
+    run_ranks(refusals, 2, url)
 
 
 def refused_and_serving(rank, url, options, message):
@@ -244,7 +243,7 @@ def test_a_server_that_is_not_set_up_is_named(flags, environment, options, messa
 def restart(rank, url, folder, port):
     model, optimizer = trainer()
     other = f"http://127.0.0.1:{port}"
-    with serving.contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
 
         def start():
             return stack.enter_context(serving.serve_tiny("dense", folder, *BACKEND, port=port))[1]

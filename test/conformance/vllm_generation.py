@@ -17,6 +17,7 @@ from vllm.model_executor.utils import replace_parameter
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.worker import cpu_worker, gpu_worker
 
+_create_experts = UnquantizedFusedMoEMethod.create_weights
 _check_config = CpuPlatform.check_and_update_config
 
 
@@ -63,6 +64,13 @@ def route(weights, indices, _, logits, renormalize=False, *__, **___):
 
 def pad_experts(_, hidden_size, intermediate_size_per_partition, *__, **___):
     return hidden_size, -(-intermediate_size_per_partition // 16) * 16
+
+
+def create_experts(method, layer, *arguments, **options):
+    """With zeros for padding, which the loader leaves as it finds it."""
+    _create_experts(method, layer, *arguments, **options)
+    layer.w13_weight.data.zero_()
+    layer.w2_weight.data.zero_()
 
 
 def pack_experts(_, layer):
@@ -140,6 +148,7 @@ class Worker(cpu_worker.CPUWorker):
 CpuPlatform.check_and_update_config = staticmethod(check_config)
 CpuPlatform.is_sleep_mode_available = lambda _: True
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+cpu_worker.get_worker_memory_nodes = lambda _: [0]
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 _cpu_ops.cpu_attn_reshape_and_cache = write_cache
 _cpu_ops.cpu_attention_with_kv_cache = attend
@@ -147,6 +156,7 @@ layer_utils.dispatch_cpu_unquantized_gemm = pack_linear
 _custom_ops.topk_softmax = route
 UnquantizedFusedMoEMethod.maybe_roundup_sizes = pad_experts
 UnquantizedFusedMoEMethod.process_weights_after_loading = pack_experts
+UnquantizedFusedMoEMethod.create_weights = create_experts
 UnquantizedFusedMoEMethod.apply = apply_experts
 torch._dynamo.config.disable = True
 # Sleep asserts that free memory grows, which a busy host's need not.

@@ -1,9 +1,10 @@
 """Learns an engine's layout by recording its own loader."""
 
+import functools
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import torch.distributed as dist
 
@@ -79,11 +80,14 @@ def record_live(
     load: Loader | None,
     forms: Iterable[Mapping[str, Value]],
     is_excluded: Callable[[str], bool],
+    padded: Collection[str] = (),
 ) -> Recording:
-    """Records an engine that will be bound in this process, and so can replay."""
-    return record_best(
-        engine, load, forms, _MOST_PIECES, lambda best: _check_unloaded(best, is_excluded)
-    )
+    """Records an engine that will be bound in this process, and so can replay.
+
+    What the loader leaves of the `padded` tensors is known to be padding.
+    """
+    check = functools.partial(_check_unloaded, is_excluded=is_excluded)
+    return record_best(engine, load, forms, _MOST_PIECES, check, padded)
 
 
 def record_best(
@@ -92,6 +96,7 @@ def record_best(
     forms: Iterable[Mapping[str, Value]],
     most_pieces: int,
     on_unloaded: Callable[[Recording], None],
+    padded: Collection[str] = (),
 ) -> Recording:
     """Records the first form of the checkpoint that fills the engine, or else the best."""
     load = load or getattr(engine, "load_weights", None)
@@ -119,9 +124,9 @@ def record_best(
         except Error as error:
             is_nearly_right = 2 * len(best.unloaded) < len(best.buffers)
             raise error if is_nearly_right or not failures else failures[0] from None
-    if best.partly_loaded:
+    if partly_loaded := [name for name in best.partly_loaded if name not in padded]:
         warnings.warn(
-            f"no sync will change a part of {listed(best.partly_loaded)}, since the loader puts "
+            f"no sync will change a part of {listed(partly_loaded)}, since the loader puts "
             "nothing there; unless that part is padding, the trainer lacks a tensor",
             stacklevel=9,
         )
@@ -153,5 +158,5 @@ def _check_unloaded(recording: Recording, is_excluded: Callable[[str], bool]) ->
         warnings.warn(
             f"no sync will change {listed(names)}, since the trainer has nothing that the "
             "engine loads into them; name them in exclude= if that is meant",
-            stacklevel=8,
+            stacklevel=7,
         )

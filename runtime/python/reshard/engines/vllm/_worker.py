@@ -200,18 +200,19 @@ class VllmWorker(Worker):
 
     def _record(self, draft: Any, request: Request) -> Recording:
         self.choose(draft)
-        with self.as_loaded():
-            recording = record_live(self.side, self.load, request.forms(), request.is_excluded)
-            repacked = {id(t) for reload in self._reloads() for t in reload.repacked()}
-            padded = {id(t) for reload in self._reloads() for t in reload.padded()}
         assert isinstance(self.side, torch.nn.Module)
         tensors = {_C.unwrap_name(name): t for name, t in self.side.named_parameters()}
+        with self.as_loaded():
+            repacked = {id(t) for reload in self._reloads() for t in reload.repacked()}
+            zeroed = {id(t) for reload in self._reloads() for t in reload.padded()}
+            padded = {name for name, tensor in tensors.items() if id(tensor) in zeroed}
+            forms = request.forms()
+            recording = record_live(self.side, self.load, forms, request.is_excluded, padded)
         self._unsent = {name: tensors[name] for name in recording.unloaded if name in tensors}
         if names := [name for name, tensor in self._unsent.items() if id(tensor) in repacked]:
             raise _repacked(names, "")
         self._sleep.preserve_unsent(list(self._unsent))
-        gaps = recording.gaps.items()
-        self._padding = [(tensors[n], own) for n, own in gaps if id(tensors.get(n)) in padded]
+        self._padding = [(tensors[n], gaps) for n, gaps in recording.gaps.items() if n in padded]
         return recording
 
     def _record_adapter(self, name: str, request: Request) -> Recording:
