@@ -71,16 +71,47 @@ def test_the_encoding_follows_from_the_engine():
     run_ranks(follow_the_quantiser, 2)
 
 
+UE8M0 = {"scale_fmt": "ue8m0"}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"quantization_config": UE8M0},
+        SimpleNamespace(quantization_config=SimpleNamespace(**UE8M0)),
+        SimpleNamespace(text_config=SimpleNamespace(quantization_config=UE8M0)),
+    ],
+    ids=["dict", "object", "text_config"],
+)
+def test_powers_of_two_are_found_in_any_form_of_config(config):
+    device = devices.device_type()
+    engine = Engine(0, (128, 128), torch.float32).to(device)
+    engine.config = config
+    trainer = {"down": torch.randn(ROWS, COLS), "experts": torch.randn(EXPERTS, ROWS, COLS)}
+    with reshard.connect({n: t.to(device) for n, t in trainer.items()}, engine) as executor:
+        executor.run()
+    _, scales = quantised(trainer["down"], (128, 128), "power_of_two", 1e-4, False)
+    assert torch.equal(engine.down_scale_inv.cpu(), scales[:, :1])
+
+
 def test_other_quantised_weights_are_refused_by_name():
     shapes = {"down": (ROWS, COLS), "experts": (EXPERTS, ROWS, COLS)}
     per_tensor = Engine(0, (128, 128), torch.float32)
     per_tensor.down_scale_inv = frozen(torch.ones(()))
-    packed = Engine(0, (128, 128), torch.float32, stated={"quant_method": "awq"})
-    packed.down = frozen(torch.zeros(ROWS, COLS // 16, dtype=torch.int32))
+    groups = {"group_0": {"weights": {"num_bits": 4, "type": "int"}}}
+
+    def packed(**stated):
+        engine = Engine(0, (128, 128), torch.float32, stated=stated)
+        engine.down = frozen(torch.zeros(ROWS, COLS // 16, dtype=torch.int32))
+        return engine
+
     for engine, message in [
         (per_tensor, r"down \[256, 128\] has scales of \[\]; expected one for each block"),
         (Engine(0, (128, 128), torch.float32, element=torch.int8), "integer and 4-bit"),
-        (packed, "weights are awq"),
+        (packed(quant_method="awq"), "the engine's awq has 4-bit weights"),
+        (packed(quant_method="modelopt", quant_algo="NVFP4"), "NVFP4 has 4-bit"),
+        (packed(quant_method="bitsandbytes", load_in_4bit=True), "bitsandbytes has 4-bit"),
+        (packed(quant_method="compressed-tensors", config_groups=groups), "int4 has 4-bit"),
     ]:
         with pytest.raises(reshard.Error, match=message):
             reshard.trace_layout(engine, shapes)

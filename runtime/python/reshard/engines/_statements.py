@@ -17,6 +17,7 @@ import torch
 from reshard._errors import Error
 from reshard._native import _C
 from reshard._tensors import Tensors
+from reshard.layouts._quantization_config import has_powers_of_two, quantization_config
 
 _KINDS = ("RoutedExperts", "FusedMoE", "VocabParallelEmbedding", "LinearBase")
 _WEIGHTS = ("weight", "w13_weight", "w2_weight")
@@ -76,7 +77,7 @@ class Statements:
         encodings = self._plan.encodings()
         if self._is_preset:
             _check_stage({name for name, *_ in owned}, set(planned))
-        powers_of_two = any(map(_wants_powers_of_two, tensors.modules))
+        powers_of_two = any(has_powers_of_two(quantization_config(m)) for m in tensors.modules)
         for name, tensor, layer, kind in owned:
             weight = _Weight(name, tensor, layer, kind, planned.get(name, []))
             if not weight.pieces:
@@ -122,7 +123,7 @@ def _owned_weights(tensors: Tensors) -> Iterator[tuple[str, torch.Tensor, Any, s
 def _planned_pieces(plan: _C.Plan, rank: int) -> dict[str, list[_Piece]]:
     """By each name of a buffer, in the order in which they lie there."""
     planned = {}
-    for _, name, aliases, held in plan.holdings("rollout", rank):
+    for _, name, aliases, held in plan.pieces_by_buffer("rollout", rank):
         pieces = [
             _Piece(*family[:3], range(*experts), range(*rows), range(*cols), offset, strides)
             for family, _, _, ((experts, rows, cols), offset, strides) in held
@@ -193,12 +194,6 @@ def _check_sizes(weight: _Weight) -> None:
         ]
         if (sizes := [len(pieces[0].rows), len(pieces[0].cols)]) != stated:
             raise weight.refuse(f"has experts of {stated} under padding", str(sizes), _OWN_CONFIG)
-
-
-def _wants_powers_of_two(model: torch.nn.Module) -> bool:
-    stated = getattr(getattr(model, "config", None), "quantization_config", None)
-    fields = stated if isinstance(stated, dict) else getattr(stated, "__dict__", {})
-    return bool(fields.get("scale_fmt") == "ue8m0")
 
 
 def _check_encoding(weight: _Weight, encoding: _C.Encoding, powers_of_two: bool) -> None:

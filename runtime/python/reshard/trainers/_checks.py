@@ -53,7 +53,7 @@ class Check:
         self._buffers = {}
         self._first_names: set[Key] = set()
         self._factors: dict[Key, str] = {}
-        for chunk, name, aliases, pieces in plan.holdings(side.name, rank):
+        for chunk, name, aliases, pieces in plan.pieces_by_buffer(side.name, rank):
             self._first_names.add(_key(chunk, name))
             for alias in (name, *aliases):
                 self._buffers[_key(chunk, alias)] = pieces

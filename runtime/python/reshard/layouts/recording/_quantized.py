@@ -7,34 +7,36 @@ from typing import Any, NamedTuple
 import torch
 
 from reshard._errors import Error
+from reshard._native import _C
 from reshard._tensors import Side, chunks_of
 from reshard.layouts._families import Encoding, Piece, Whole
+from reshard.layouts._quantization_config import has_powers_of_two, quantization_config
 from reshard.layouts._walks import Region, ScatteredError
 from reshard.layouts.recording._evaluate import moved_parts
 from reshard.layouts.recording._fallback import Loading
 from reshard.layouts.recording._targets import Target
 from reshard.layouts.recording._values import Given, Patch, Storage, Value, is_one_cast
 
-_FOUR_BIT = ("awq", "gptq", "bitsandbytes", "fp4")
 # A block as wide as any weight.
 _ROW = 1 << 30
 
 
 def _stated(engine: Side) -> Mapping[str, Any]:
-    """The `quantization_config` of the engine's own config."""
-    config = getattr(chunks_of(engine)[0], "config", None)
-    stated = getattr(config, "quantization_config", None)
-    return stated if isinstance(stated, Mapping) else {}
+    return quantization_config(chunks_of(engine)[0])
 
 
 def refuse_four_bit(engine: Side) -> None:
     """To explain why an engine does not take a trainer's weights."""
-    method = str(_stated(engine).get("quant_method", ""))
-    if any(name in method for name in _FOUR_BIT):
-        raise Error(
-            f"the engine's weights are {method}, and reshard makes no 4-bit weights; start it "
-            "with FP8 or unquantised ones"
-        )
+    stated = _stated(engine)
+    method = stated.get("quant_method", "")
+    names = [method, stated.get("quant_algo", "")]
+    names += [f"4-bit {method}"] if stated.get("load_in_4bit") else []
+    for group in (stated.get("config_groups") or {}).values():
+        weights = group.get("weights") if isinstance(group, Mapping) else None
+        if isinstance(weights, Mapping) and weights.get("num_bits") == 4:
+            names.append(f"{method}' {weights.get('type', 'int')}4")
+    for name in names:
+        _C.refuse_sub_byte(f"the engine's {name}")
 
 
 class _Scheme(NamedTuple):
@@ -92,7 +94,7 @@ def _encoding(target: Target, scale: torch.Tensor, stated: Mapping[str, Any]) ->
         likely += [(1, _ROW), (128, 128), (rows, rows), (cols, cols), (rows, cols)]
         for block in filter(None, likely):
             if counts == tuple(-(-n // edge) for n, edge in zip(sizes, block, strict=True)):
-                powers = stated.get("scale_fmt") == "ue8m0"
+                powers = has_powers_of_two(stated)
                 kind = "e8m0" if is_byte else "power_of_two" if powers else "float32"
                 return Encoding(tuple(block), str(weight.dtype).removeprefix("torch."), kind)
     raise Error(
