@@ -197,8 +197,7 @@ void bindPlan(py::module_ &module) {
       .def("encodings", encodings)
       .def("tensors", logicalTensors)
       .def("local_tensors", localTensors)
-      .def("pieces_by_buffer", piecesByBuffer)
-      .def("holdings", piecesByBuffer);
+      .def("pieces_by_buffer", piecesByBuffer);
 }
 
 } // namespace reshard::python

@@ -22,7 +22,7 @@ from reshard.layouts._layout import Layout
 from reshard.layouts._layout_of import layout_of
 from reshard.layouts._trace import gather_recordings, record_live
 from reshard.layouts.recording._record import Recording
-from reshard.layouts.recording._slots import undone_on_failure
+from reshard.layouts.recording._sites import undone_on_failure
 from reshard.trainers._reading import matcher
 
 

@@ -19,7 +19,7 @@ from reshard.memory._guards import BY_SWITCH, User, guard, unguard
 from reshard.memory._memory_log import timed
 from reshard.memory._state import State
 from reshard.trainers._checks import Check
-from reshard.trainers._reading import Exclude, Reading
+from reshard.trainers._reading import Exclude, StatedTensors
 
 _T = TypeVar("_T")
 Replace = Callable[[_C.Side, list[torch.Tensor]], None]
@@ -35,7 +35,7 @@ class Job:
     def __init__(self, plan: _C.Plan, rank: int, train: Side, rollout: Side) -> None:
         given = {_TRAIN: train, _ROLLOUT: rollout}
         self.sides = {side: value for side, value in given.items() if value is not None}
-        self.bound: dict[_C.Side, Reading] = {}
+        self.bound: dict[_C.Side, StatedTensors] = {}
         self.hooks: dict[str, Callable[[], Any]] = {}
         # For a plan with a replay. The runtime asks whether they are set when it binds.
         self.replay: Replay | None = None
@@ -179,7 +179,7 @@ class Job:
             # The runtime sees only local shards, and a DTensor has a counter of its own.
             torch.autograd.graph.increment_version(list(self.bound[_ROLLOUT].dtensors.values()))
 
-    def _read_again(self, side: _C.Side) -> Reading:
+    def _read_again(self, side: _C.Side) -> StatedTensors:
         bound, now = self.bound[side], self._checks[side].read(self.sides[side])
         if changed := now.given.keys() ^ bound.given.keys():
             names = ", ".join(sorted(name for _, name in changed))

@@ -19,7 +19,7 @@ from reshard._native import _C
 from reshard._tensors import Tensors, local_tensor
 from reshard.layouts._layout import FORMAT, VERSION, Layout
 from reshard.layouts._mesh import Coordinates, arrange, observed_coordinates
-from reshard.layouts._walks import MOST_PARTS, ScatteredError, Walk, divide, unroll
+from reshard.layouts._walks import MOST_PARTS, Region, ScatteredError, Walk, divide, unroll
 
 Span = tuple[int, int]
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Piece(NamedTuple):
     strides: tuple[int, ...]
 
 
-class Storage(NamedTuple):
+class SharedStorage(NamedTuple):
     """An allocation that holds more than one whole tensor. Without a name, it stands for none."""
 
     name: str = ""
@@ -84,7 +84,7 @@ class Buffer(NamedTuple):
     kept: int = 0
     batch: int = 0
     use: str = ""
-    storage: Storage = Storage()
+    storage: SharedStorage = SharedStorage()
 
 
 def fold(name: str) -> tuple[str, int, int]:
@@ -197,25 +197,23 @@ def local_buffers(tensors: Tensors) -> list[tuple[Buffer, torch.Tensor, bool]]:
     ]
 
 
-def _storage_of(views: list[tuple[Buffer, torch.Tensor]]) -> Storage:
+def _storage_of(views: list[tuple[Buffer, torch.Tensor]]) -> SharedStorage:
     """The storage that all of `views` lie in."""
     tensors = [local_tensor(given) for _, given in views]
     # One that is offloaded has no bytes, but still reaches as far as its views.
     nbytes = max(tensors[0].untyped_storage().nbytes(), *map(_extent, tensors))
     # What FSDP2 adds to a short shard is the buffer's slack.
     if len(views) == 1 and (nbytes == tensors[0].nbytes or tensors[0] is not views[0][1]):
-        return Storage()
+        return SharedStorage()
     places = {(b.chunk, found[0] if (found := _LAYER.search(b.name)) else "") for b, _ in views}
     per_layer = len(places) == 1 and all(layer for _, layer in places)
     chunk, name = min((buffer.chunk, buffer.name) for buffer, _ in views)
     name = _LAYER.sub(r"\1{layer}", name, count=1) if per_layer else name
-    return Storage(f"{chunk}:{name}", nbytes, per_layer)
+    return SharedStorage(f"{chunk}:{name}", nbytes, per_layer)
 
 
 def _extent(tensor: torch.Tensor) -> int:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in steps)
-    return (last + 1) * tensor.element_size()
+    return (Walk.over(Region.of(tensor)).last(0) + 1) * tensor.element_size()
 
 
 def _merged(
@@ -332,7 +330,7 @@ def _tensor_entries(buffers: Iterable[Buffer]) -> dict[Source, dict[str, Any]]:
 
 
 def _buffer_entry(
-    buffer: Buffer, indices: dict[Source, int], storages: dict[Storage, int]
+    buffer: Buffer, indices: dict[Source, int], storages: dict[SharedStorage, int]
 ) -> dict[str, Any]:
     """Adds the buffer's storage to `storages`, if it is new."""
 
@@ -347,7 +345,7 @@ def _buffer_entry(
     entry = fields(buffer, "zeros", "pieces", "storage", *unset)
     if (storage := buffer.storage).name and not buffer.batch:
         if storage.per_layer and "{layer}" not in buffer.name:
-            storage = Storage(buffer.name, storage.nbytes)
+            storage = SharedStorage(buffer.name, storage.nbytes)
         entry["storage"] = storages.setdefault(storage, len(storages))
     return entry | {
         "zeros": [{"elements": list(span)} for span in buffer.zeros],
@@ -408,7 +406,7 @@ def layout_from(results: dict[int, Found], label: str) -> Layout:
     tensors = _tensor_entries(holders)
     indices = {source: index for index, source in enumerate(tensors)}
     scratch = [found.scratch for found in parts.values() if found.scratch is not None]
-    storages: dict[Storage, int] = {}
+    storages: dict[SharedStorage, int] = {}
     entries = [_buffer_entry(b, indices, storages) | {"ranks": held} for b, held in holders.items()]
     return Layout(
         {

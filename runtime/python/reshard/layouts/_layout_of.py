@@ -18,7 +18,7 @@ from reshard.layouts._layout import Layout
 from reshard.trainers._fit import fit
 from reshard.trainers._megatron_layout import MegatronLayout
 from reshard.trainers._modules import listed
-from reshard.trainers._reading import Exclude, Key, Reading, Weight, matcher
+from reshard.trainers._reading import Exclude, Key, StatedTensors, Weight, matcher
 
 _ADAPTER = re.compile(r"\.(lora_(embedding_)?[AB]|modules_to_save|original_module)\.")
 
@@ -41,7 +41,7 @@ def layout_of(
     notes: dict[str, Any] = {"ties": {}}
 
     def find() -> Found:
-        reading = Reading(model, matcher(exclude))
+        reading = StatedTensors(model, matcher(exclude))
         buffers = _Describer(reading, notes, config, bridge).buffers()
         sources = (piece.source.name for buffer in buffers for piece in buffer.pieces)
         notes["order"] = list(dict.fromkeys(sources))
@@ -65,7 +65,9 @@ def layout_of(
 
 
 class _Describer:
-    def __init__(self, reading: Reading, notes: dict[str, Any], config: Any, bridge: Any) -> None:
+    def __init__(
+        self, reading: StatedTensors, notes: dict[str, Any], config: Any, bridge: Any
+    ) -> None:
         self._reading, self._ties = reading, notes["ties"]
         self._megatron = None
         if reading.megatron:

@@ -17,7 +17,7 @@ from reshard.layouts._layout import Conversion, Layout
 from reshard.layouts._walks import MOST_PARTS
 from reshard.layouts.recording._record import Recording, record
 from reshard.layouts.recording._replay import attach
-from reshard.layouts.recording._slots import undone_on_failure
+from reshard.layouts.recording._sites import undone_on_failure
 from reshard.layouts.recording._values import Value
 from reshard.layouts.recording._watch import Loader
 from reshard.trainers._modules import listed

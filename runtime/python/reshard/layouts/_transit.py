@@ -9,7 +9,7 @@ from reshard._errors import Error
 from reshard.layouts._families import Buffer, Encoding, Found, Piece, Source, Whole
 from reshard.layouts._walks import Region
 from reshard.layouts.recording._evaluate import moved_parts
-from reshard.layouts.recording._values import Filled, Given, Storage, Value, is_one_cast
+from reshard.layouts.recording._values import Filled, Given, RecordedStorage, Value, is_one_cast
 
 
 def _name_of(dtype: torch.dtype) -> str:
@@ -28,7 +28,7 @@ def encode_checkpoints(forms: Iterable[Mapping[str, Value]]) -> list[Any]:
 
 
 def _encode_checkpoint(form: Mapping[str, Value]) -> Any:
-    origins: dict[Storage, int] = {}
+    origins: dict[RecordedStorage, int] = {}
     tensors = {}
     for name, value in form.items():
         patches = moved_parts(value) if isinstance(value, Value) else None
@@ -47,7 +47,7 @@ def _encode_checkpoint(form: Mapping[str, Value]) -> Any:
     return {"origins": list(map(_encode_origin, origins)), "tensors": tensors}
 
 
-def _encode_origin(storage: Storage) -> Any:
+def _encode_origin(storage: RecordedStorage) -> Any:
     if isinstance(storage.origin, Given):
         return _name_of(storage.dtype), storage.origin.key.name, storage.origin.key.shape
     assert isinstance(storage.origin, Filled)
@@ -56,12 +56,14 @@ def _encode_origin(storage: Storage) -> Any:
 
 def decode_checkpoint(encoded: Any) -> dict[str, Value]:
     origins = [
-        Storage(_dtype(dtype), Filled(detail) if name is None else Given(Whole(name, detail)))
+        RecordedStorage(
+            _dtype(dtype), Filled(detail) if name is None else Given(Whole(name, detail))
+        )
         for dtype, name, detail in encoded["origins"]
     ]
     form = {}
     for name, (shape, dtype, moves) in encoded["tensors"].items():
-        storage = Storage(_dtype(dtype))
+        storage = RecordedStorage(_dtype(dtype))
         for origin, target, source in moves:
             storage.write(Region(*_frozen(target)), origins[origin].read(Region(*_frozen(source))))
         form[name] = storage.read(Region.dense(shape))

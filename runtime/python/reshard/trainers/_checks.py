@@ -29,7 +29,7 @@ from reshard.trainers._planned import (
     same_parts,
     together,
 )
-from reshard.trainers._reading import Exclude, Key, Reading, Weight, matcher
+from reshard.trainers._reading import Exclude, Key, StatedTensors, Weight, matcher
 
 _ADAPTER_NAME = re.compile(r"(?:(?<=\.lora_[AB])|(?<=\.lora_embedding_[AB]))\..*")
 _READ_IT = "compile with reshard.layout_of(model)"
@@ -62,12 +62,12 @@ class Check:
         # The saved masks that the plan lacks, and how often each had been written at binding.
         self._masks: dict[Key, int] = {}
 
-    def bind(self, side: Side, exclude: Exclude) -> Reading:
+    def bind(self, side: Side, exclude: Exclude) -> StatedTensors:
         self._excludes = matcher(exclude)
         return self.read(side)
 
-    def read(self, side: Side) -> Reading:
-        reading = Reading(side, self._excludes, self._trained, self._planned_name)
+    def read(self, side: Side) -> StatedTensors:
+        reading = StatedTensors(side, self._excludes, self._trained, self._planned_name)
         # By what is wrong, the tensors of which it is true and how it shows in the first.
         self._faults: dict[str, tuple[list[str], str]] = {}
         if self._maker not in ("megatron", "layout_of"):
@@ -87,7 +87,7 @@ class Check:
             raise Error("\n  ".join(lines), kind="binding")
         return reading
 
-    def check_masks(self, reading: Reading) -> None:
+    def check_masks(self, reading: StatedTensors) -> None:
         for key, version in self._masks.items():
             if (mask := reading.given.get(key)) is not None and _writes(mask) != version:
                 raise Error(
@@ -113,7 +113,7 @@ class Check:
             for family, layer, taken, place in pieces
         )
 
-    def _check_buffer(self, reading: Reading, key: Key, tensor: torch.Tensor) -> None:
+    def _check_buffer(self, reading: StatedTensors, key: Key, tensor: torch.Tensor) -> None:
         weights, chunk = reading.weights[key], reading.megatron.get(key[0])
         if (planned := self._planned(key)) is None:
             self._check_stranger(reading, key, tensor)
@@ -133,7 +133,7 @@ class Check:
         elif chunk and not weight.factor:
             self._check_megatron(chunk, weight, tensor, planned)
 
-    def _check_position(self, reading: Reading) -> None:
+    def _check_position(self, reading: StatedTensors) -> None:
         """The plan has no tensors of the model's own to compare, but it has the model's mesh."""
         sizes = dict(self._mesh.axes)
         for axis, (index, size) in reading.position().items():
@@ -165,7 +165,7 @@ class Check:
     def _unplanned(self, name: str) -> None:
         self._fault(name, f"the forward adds these adapters, but the plan does not; {_READ_IT}")
 
-    def _check_stranger(self, reading: Reading, key: Key, tensor: torch.Tensor) -> None:
+    def _check_stranger(self, reading: StatedTensors, key: Key, tensor: torch.Tensor) -> None:
         """The runtime names most of them, beside those that are missing."""
         weights, name = reading.weights[key], key[1]
         if key in reading.flat:
@@ -182,13 +182,13 @@ class Check:
         elif _C.classify_name(name) == _C.NameKind.CACHE and not reading.is_cache(key):
             self._fault(name, f"the plan does not know them; {_READ_IT}, or name them in exclude=")
 
-    def _check_absent(self, reading: Reading) -> None:
+    def _check_absent(self, reading: StatedTensors) -> None:
         present = {_key(*key) for key in reading.given}
         for (chunk, _), name in self._factors.items():
             if _key(chunk, name) not in present and chunk < len(reading.adapters):
                 self._idle(reading, chunk, name)
 
-    def _idle(self, reading: Reading, chunk: int, name: str) -> None:
+    def _idle(self, reading: StatedTensors, chunk: int, name: str) -> None:
         if reason := reading.adapters[chunk].idle:
             fault = "the plan adds these adapters, but the forward does not: {}, or compile again"
             self._fault(name, f"{fault} with reshard.layout_of(model)", reason)
@@ -233,7 +233,7 @@ class Check:
         return not more and family.shape == weight.shape and box.strides[2] <= 1
 
     def _check_flat(
-        self, reading: Reading, key: Key, tensor: torch.Tensor, planned: list[Planned]
+        self, reading: StatedTensors, key: Key, tensor: torch.Tensor, planned: list[Planned]
     ) -> None:
         remedy = f"wrap the model as it was for the plan, or {_READ_IT}"
         weights = reading.weights[key]

@@ -13,14 +13,14 @@ from reshard.trainers._boxes import Box, grid_boxes
 from reshard.trainers._bridge import Bridge, find_bridge
 from reshard.trainers._fit import MEGATRON, MODEL_TYPES, text_config
 from reshard.trainers._modules import listed
-from reshard.trainers._reading import Key, Reading, Weight
+from reshard.trainers._reading import Key, StatedTensors, Weight
 
 
 class MegatronLayout:
     """`values` are those of `config`, and empty if there is none."""
 
     def __init__(
-        self, reading: Reading, config: Any, values: Mapping[str, Any], bridge: Any
+        self, reading: StatedTensors, config: Any, values: Mapping[str, Any], bridge: Any
     ) -> None:
         self._reading = reading
         if bridge is None and values.get("model_type", "llama") not in MODEL_TYPES:

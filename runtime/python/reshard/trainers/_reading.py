@@ -56,7 +56,7 @@ def matcher(exclude: Exclude) -> Callable[[str], bool]:
     return lambda name: bool(match(name) or match(_C.unwrap_name(name)))
 
 
-class Reading(Tensors):
+class StatedTensors(Tensors):
     """`given` has what is to be bound: flat shards for FSDP1, and only what the forward uses.
 
     `planned` gives the name under which a plan has a tensor, or None if it has not. An engine's

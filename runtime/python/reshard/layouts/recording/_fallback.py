@@ -191,7 +191,7 @@ class Search:
     def _all_in_one_call(self) -> Loading:
         watch = Watch(self._engine)
         targets = targets_of(watch)
-        names = {t.name for t in targets if t.place.slot.is_registered}
+        names = {t.name for t in targets if t.place.site.is_registered}
         return Loading(watch, [(t, []) for t in targets], [list(self._checkpoint)], names)
 
 
@@ -212,7 +212,7 @@ def _grouped(names: Iterable[str], depth: int) -> list[list[str]]:
 
 
 def _recordable(target: Target) -> list[Patch]:
-    patches = target.patches(from_engine=not target.place.slot.is_registered)
+    patches = target.patches(from_engine=not target.place.site.is_registered)
     for leaf in leaves(patches):
         if isinstance(leaf, Patch) and isinstance(leaf.storage.origin, Held) and not leaf.loaded:
             raise UnrecordableError(f"reads the old values of {target.name}", [target.value])

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from reshard.layouts._walks import Region
-from reshard.layouts.recording._values import Filled, Storage, Value
+from reshard.layouts.recording._values import Filled, RecordedStorage, Value
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -17,7 +17,7 @@ _MOST_RUNS = 1024
 
 
 class Memory(Protocol):
-    def storage_of(self, tensor: Tensor) -> Storage | None: ...
+    def storage_of(self, tensor: Tensor) -> RecordedStorage | None: ...
     def read(self, tensor: Tensor) -> Value: ...
     def write(self, tensor: Tensor, value: Value, region: Region | None = None) -> None: ...
 
@@ -33,13 +33,13 @@ def dense_like(region: Region) -> Region:
 
 
 def copied(value: Value, dtype: torch.dtype, region: Region | None = None) -> Value:
-    storage, region = Storage(dtype), region or Region.dense(value.region.shape)
+    storage, region = RecordedStorage(dtype), region or Region.dense(value.region.shape)
     storage.write(region, value)
     return storage.read(region)
 
 
 def filled(shape: Sequence[int], number: Any, dtype: torch.dtype) -> Value:
-    return Storage(dtype, Filled(number)).read(Region.dense(shape))
+    return RecordedStorage(dtype, Filled(number)).read(Region.dense(shape))
 
 
 def _region_for(tensor: Tensor, memory_format: torch.memory_format | None) -> Region:
@@ -67,7 +67,7 @@ def _join(values: list[Value], dim: int) -> Value:
         raise RuntimeError(f"cannot join shapes {[list(v.region.shape) for v in values]}")
     shape, start = list(shapes.pop()), 0
     shape[dim] = sum(value.region.shape[dim] for value in values)
-    storage = Storage(functools.reduce(_promote, (value.storage.dtype for value in values)))
+    storage = RecordedStorage(functools.reduce(_promote, (value.storage.dtype for value in values)))
     region = Region.dense(shape)
     for value in values:
         storage.write(region.narrow(dim, start, value.region.shape[dim]), value)

@@ -15,7 +15,7 @@ from reshard.layouts._walks import Region, ScatteredError
 from reshard.layouts.recording._evaluate import moved_parts
 from reshard.layouts.recording._fallback import Loading
 from reshard.layouts.recording._targets import Target
-from reshard.layouts.recording._values import Given, Patch, Storage, Value, is_one_cast
+from reshard.layouts.recording._values import Given, Patch, RecordedStorage, Value, is_one_cast
 
 # A block as wide as any weight.
 _ROW = 1 << 30
@@ -52,15 +52,15 @@ def quantized(
     """None unless the loader has put wide floats where the engine keeps scaled elements."""
     schemes: dict[str, _Scheme] = {}
     for target, _ in loading.targets:
-        tensor, slot = target.place.tensor, target.place.slot
-        if tensor.element_size() > 1 or not slot.is_registered or not target.own:
+        tensor, site = target.place.tensor, target.place.site
+        if tensor.element_size() > 1 or not site.is_registered or not target.own:
             continue
-        key = next((key for key in slot.container if key.startswith(f"{slot.key}_scale")), None)
+        key = next((key for key in site.container if key.startswith(f"{site.key}_scale")), None)
         dtypes = {name: checkpoint[name].storage.dtype for name in target.sources()}
         wide = [name for name, t in dtypes.items() if t.is_floating_point and t.itemsize > 1]
         if key and wide:
-            encoding = _encoding(target, slot.container[key], _stated(engine))
-            scheme = _Scheme(encoding, key.removeprefix(slot.key), slot.container[key].dtype)
+            encoding = _encoding(target, site.container[key], _stated(engine))
+            scheme = _Scheme(encoding, key.removeprefix(site.key), site.container[key].dtype)
             schemes |= dict.fromkeys(wide, scheme)
     if not schemes:
         return None
@@ -85,7 +85,7 @@ def _encoding(target: Target, scale: torch.Tensor, stated: Mapping[str, Any]) ->
     is_byte = scale.element_size() == 1
     if weight.dim() > 1 and weight.dim() - scale.dim() in (0, 1):
         sizes, counts = weight.shape[-2:], (*scale.shape, 1)[weight.dim() - 2 :][:2]
-        said = getattr(target.place.slot.owner, "weight_block_size", None)
+        said = getattr(target.place.site.owner, "weight_block_size", None)
         likely = [said, stated.get("weight_block_size"), (1, 32) if is_byte else None]
         # One block along a dimension does not show how long a block is.
         rows, cols = (
@@ -107,13 +107,14 @@ def _in_blocks(shape: tuple[int, ...], encoding: Encoding) -> tuple[int, ...]:
     return (*shape[:-2], *(-(-n // e) for n, e in zip(shape[-2:], encoding.block, strict=True)))
 
 
-def _sources(whole: Whole, scheme: _Scheme) -> tuple[Storage, Storage]:
+def _sources(whole: Whole, scheme: _Scheme) -> tuple[RecordedStorage, RecordedStorage]:
     """A trainer's tensor as a sync delivers it, in elements and scales."""
     encoding, suffix, dtype = scheme
     shape = _in_blocks(whole.sizes if whole.source.whole else whole.sizes[1:], encoding)
     role = {"role": "scale", "base": whole.source[:2], "encoding": encoding}
     scales = Whole(whole.name + suffix, shape, (len(shape) - 2, len(shape) - 1), **role)
-    return Storage(getattr(torch, encoding.element), Given(whole)), Storage(dtype, Given(scales))
+    elements = RecordedStorage(getattr(torch, encoding.element), Given(whole))
+    return elements, RecordedStorage(dtype, Given(scales))
 
 
 class _Scaled:
@@ -124,10 +125,12 @@ class _Scaled:
         self._encoding = scheme.encoding
         if len(shape) not in (2, 3):
             raise self._misfit()
-        self._elements = Storage(getattr(torch, scheme.encoding.element))
-        self._scales = Storage(scheme.dtype)
+        self._elements = RecordedStorage(getattr(torch, scheme.encoding.element))
+        self._scales = RecordedStorage(scheme.dtype)
 
-    def add(self, patch: Patch, sources: Callable[[Whole, _Scheme], Sequence[Storage]]) -> None:
+    def add(
+        self, patch: Patch, sources: Callable[[Whole, _Scheme], Sequence[RecordedStorage]]
+    ) -> None:
         if not isinstance(patch.storage.origin, Given) or not is_one_cast(patch.dtypes):
             raise self._misfit()
         whole = patch.storage.origin.key
@@ -149,7 +152,7 @@ class _Scaled:
             "tensor; leave that weight unquantised in the engine"
         )
 
-    def _add_scales(self, whole: Whole, piece: Piece, scales: Storage) -> None:
+    def _add_scales(self, whole: Whole, piece: Piece, scales: RecordedStorage) -> None:
         *_, rows, cols = self._shape
         block = self._encoding.block
         expert, within = divmod(piece.offset, rows * cols)

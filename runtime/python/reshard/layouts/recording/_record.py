@@ -22,7 +22,7 @@ from reshard.layouts.recording._values import (
     Filled,
     Given,
     Patch,
-    Storage,
+    RecordedStorage,
     Value,
     is_one_cast,
     patches_of,
@@ -109,14 +109,14 @@ def _is_uniform(tensor: torch.Tensor, regions: list[Region]) -> bool:
 def _register_new_tensors(loading: Loading) -> dict[int, torch.Tensor]:
     """Makes the parameters and buffers that only the loader would, since binding needs them."""
     made = {}
-    for slot, tensor, _ in loading.watch.filled:
-        if slot.is_registered:
+    for site, tensor, _ in loading.watch.filled:
+        if site.is_registered:
             real = (
                 torch.zeros_like(tensor, device=loading.watch.device) if tensor.is_meta else tensor
             )
-            if slot.path[0] == "_parameters":
+            if site.path[0] == "_parameters":
                 real = torch.nn.Parameter(real, requires_grad=False)
-            slot.set(real)
+            site.set(real)
             made[id(tensor)] = real
     return made
 
@@ -180,7 +180,7 @@ def _spans(walk: Walk, most: int) -> list[Span]:
 
 def _check_overwritten(loading: Loading) -> None:
     """Refuses a checkpoint tensor that is loaded, and then wholly lost under another."""
-    covered: dict[Storage, int] = defaultdict(int)
+    covered: dict[RecordedStorage, int] = defaultdict(int)
     for target, patches in loading.targets:
         covered[target.place.storage] += sum(patch.walk.size for patch in patches)
     survivors = None

@@ -16,9 +16,9 @@ from reshard.layouts._families import Buffer
 from reshard.layouts._walks import Region, ScatteredError, Walk
 from reshard.layouts.recording._evaluate import Evaluator, moved_parts, view_of
 from reshard.layouts.recording._fallback import Loading, batched, bytes_of
-from reshard.layouts.recording._slots import Slot, Snapshot
+from reshard.layouts.recording._sites import Site, Snapshot
 from reshard.layouts.recording._targets import inputs_of, leaves, targets_of
-from reshard.layouts.recording._values import Call, Given, Patch, Storage, Value
+from reshard.layouts.recording._values import Call, Given, Patch, RecordedStorage, Value
 from reshard.layouts.recording._watch import Loader, Place, Watch
 
 Inboxes = Mapping[str, torch.Tensor]
@@ -31,19 +31,19 @@ _ATTRIBUTE = "_reshard_replay"
 class _Tensor(NamedTuple):
     """One of the engine's tensors as it was recorded. It is looked up anew for each use."""
 
-    slot: Slot
+    site: Site
     region: Region
     dtype: torch.dtype
 
     @classmethod
     def of(cls, place: Place) -> "_Tensor":
-        return cls(place.slot, Region.of(place.tensor), place.tensor.dtype)
+        return cls(place.site, Region.of(place.tensor), place.tensor.dtype)
 
     def get(self) -> torch.Tensor:
-        now = self.slot.get()
+        now = self.site.get()
         if now is None or (Region.of(now)[1:], now.dtype) != (self.region[1:], self.dtype):
             raise Error(
-                f"{self.slot.name} has changed its shape, strides or type since the engine's "
+                f"{self.site.name} has changed its shape, strides or type since the engine's "
                 "loader was recorded; connect again",
                 kind="binding",
             )
@@ -65,7 +65,7 @@ class _Batch:
     # Each step's patches come from one call, whose results are dropped after it.
     steps: list[list[tuple[_Tensor, Patch]]] = field(default_factory=list)
     checkpoint: dict[str, Value] = field(default_factory=dict)
-    inboxes: dict[tuple[Storage, Region], _Inbox] = field(default_factory=dict)
+    inboxes: dict[tuple[RecordedStorage, Region], _Inbox] = field(default_factory=dict)
 
 
 def _inbox_for(patch: Patch) -> _Inbox:
@@ -88,7 +88,7 @@ def _inbox_for(patch: Patch) -> _Inbox:
     return _Inbox(Buffer(whole.name, 0, dtype, (size,), (), False, pieces=tuple(pieces)), region)
 
 
-def _inboxes_for(patches: Iterable[Patch]) -> dict[tuple[Storage, Region], _Inbox]:
+def _inboxes_for(patches: Iterable[Patch]) -> dict[tuple[RecordedStorage, Region], _Inbox]:
     given = (
         p for p in leaves(patches) if isinstance(p, Patch) and isinstance(p.storage.origin, Given)
     )
@@ -127,11 +127,11 @@ class Replay:
         self._dropped = [] if loading.calls else loading.watch.dropped
         self._flags = [] if loading.calls else loading.watch.flags
         self._inputs = functools.cache(inputs_of)
-        self._holders: dict[Storage, list[_Tensor]] = defaultdict(list)
+        self._holders: dict[RecordedStorage, list[_Tensor]] = defaultdict(list)
         read = {leaf.storage for leaf in leaves(p for _, p in writes) if isinstance(leaf, Patch)}
         for place in loading.watch.places:
             earlier = self._holders.get(place.storage)
-            is_view = earlier and earlier[0].slot.is_registered and not place.slot.is_registered
+            is_view = earlier and earlier[0].site.is_registered and not place.site.is_registered
             if place.storage in read and not is_view:
                 self._holders[place.storage].append(_Tensor.of(place))
         self.scratch = 0
@@ -156,7 +156,7 @@ class Replay:
         return [i.buffer for batch in self._batches.values() for i in batch.inboxes.values()]
 
     def _add_steps(self, writes: list[tuple[Place, Patch]]) -> None:
-        by_origin: dict[Storage, list[tuple[_Tensor, Patch]]] = defaultdict(list)
+        by_origin: dict[RecordedStorage, list[tuple[_Tensor, Patch]]] = defaultdict(list)
         # In the loader's order, so that a tensor is complete before another is derived from it.
         for place, patch in sorted(writes, key=lambda write: write[1].storage.time):
             by_origin[patch.storage].append((_Tensor.of(place), patch))
@@ -179,15 +179,15 @@ class Replay:
 
     def replay(self, number: int, inboxes: Inboxes) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            for slot, tensor in self._unfilled():
-                slot.set(
+            for site, tensor in self._unfilled():
+                site.set(
                     torch.empty_like(tensor, device=self._device) if tensor.is_meta else tensor
                 )
         if number == 0:
-            for slot in self._dropped:
-                slot.drop()
-            for slot, value in self._flags:
-                slot.set(value)
+            for site in self._dropped:
+                site.drop()
+            for site, value in self._flags:
+                site.set(value)
         with torch.inference_mode():  # Which may write tensors of either kind.
             for _, target, elements in self._writes(number, inboxes):
                 target.copy_(elements)
@@ -196,7 +196,7 @@ class Replay:
 
     def rehearse(self, number: int, inboxes: Inboxes) -> list[str]:
         """The tensors that `replay` would change."""
-        changed = [slot.name for slot, _ in self._unfilled()]
+        changed = [site.name for site, _ in self._unfilled()]
         # Steps cannot be tried while a tensor that they may read is yet to be made.
         for name, held, elements in [] if changed else self._writes(number, inboxes):
             if not _same_bits(held, elements):
@@ -213,7 +213,7 @@ class Replay:
                         changed.append(target.name)
         return list(dict.fromkeys(changed))
 
-    def _unfilled(self) -> list[tuple[Slot, torch.Tensor]]:
+    def _unfilled(self) -> list[tuple[Site, torch.Tensor]]:
         return [(s, new) for s, new, old in self._filled if s.get() is None or s.get() is old]
 
     def _writes(
@@ -223,7 +223,7 @@ class Replay:
             evaluator = self._evaluator(number, inboxes)
             for tensor, patch in step:
                 target = view_of(tensor.get(), patch.walk.region(0))
-                yield tensor.slot.name, target, evaluator.elements(patch)
+                yield tensor.site.name, target, evaluator.elements(patch)
 
     def _checkpoint(self, number: int, inboxes: Inboxes) -> dict[str, torch.Tensor]:
         values = self._batches[number].checkpoint
@@ -283,8 +283,8 @@ def load_in_place(engine: Side, load: Loader, checkpoint: Mapping[str, torch.Ten
                 if tensor.data_ptr() != memory.data_ptr() and tensor.shape == memory.shape:
                     tensor.data = memory.copy_(tensor)
             sharers = Counter(tensor.untyped_storage()._cdata for _, tensor in memories)
-            for slot, old, new in snapshot.assignments():
+            for site, old, new in snapshot.assignments():
                 if old is None or old.shape != new.shape:
                     continue
-                if slot.keeps_memory(old, new, sharers[old.untyped_storage()._cdata] > 1):
-                    slot.set(old.copy_(new))
+                if site.keeps_memory(old, new, sharers[old.untyped_storage()._cdata] > 1):
+                    site.set(old.copy_(new))

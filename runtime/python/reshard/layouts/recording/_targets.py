@@ -16,8 +16,8 @@ from reshard.layouts.recording._values import (
     Constant,
     Held,
     Patch,
+    RecordedStorage,
     Result,
-    Storage,
     UnrecordableError,
     Value,
     patches_of,
@@ -33,7 +33,7 @@ class Target:
 
     @property
     def name(self) -> str:
-        return self.place.slot.name
+        return self.place.site.name
 
     @property
     def value(self) -> Value:
@@ -49,7 +49,7 @@ class Target:
     def _parts(self, from_engine: bool) -> Iterator[Patch]:
         storage = self.place.storage
 
-        def stop_at(other: Storage) -> bool:
+        def stop_at(other: RecordedStorage) -> bool:
             return other is not storage and (from_engine or not other.writes)
 
         for walk in self.own:
@@ -71,7 +71,7 @@ class Target:
 
 def targets_of(watch: Watch) -> list[Target]:
     """Each element of the engine belongs to the first tensor that has it."""
-    claimed: dict[Storage, list[Walk]] = defaultdict(list)
+    claimed: dict[RecordedStorage, list[Walk]] = defaultdict(list)
     targets = []
     for place in watch.places:
         region = Region.of(place.tensor)
@@ -80,7 +80,7 @@ def targets_of(watch: Watch) -> list[Target]:
             continue
         target = Target(place, [Walk.over(region._replace(offset=0), region)])
         if place.tensor.dtype != place.storage.dtype:
-            if not place.slot.is_registered:
+            if not place.site.is_registered:
                 continue
             raise UnrecordableError(f"shares {target.name} between types", [target.value])
         try:
@@ -113,13 +113,13 @@ def leaves(patches: Iterable[Patch]) -> Iterator[Patch | Call]:
 
 def fingerprints(watch: Watch) -> dict[str, Hashable]:
     """For each written tensor, something that is equal in two watches if they wrote the same."""
-    names = {place.storage: place.slot.name for place in reversed(watch.places)}
+    names = {place.storage: place.site.name for place in reversed(watch.places)}
 
     def of_patches(patches: list[Patch]) -> Hashable:
         return frozenset((p.walk, p.dtypes, p.loaded, of_storage(p.storage)) for p in patches)
 
     @functools.cache
-    def of_storage(storage: Storage) -> Hashable:
+    def of_storage(storage: RecordedStorage) -> Hashable:
         match storage.origin:
             case Held():
                 return names[storage]

@@ -15,8 +15,8 @@ from reshard.layouts.recording._values import (
     Constant,
     Filled,
     Given,
+    RecordedStorage,
     Result,
-    Storage,
     UnrecordableError,
     Value,
     is_known,
@@ -33,12 +33,12 @@ class Unknown(torch.Tensor):
     """Has a shape, strides and a type. Its storage remembers what is moved or computed into it."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    memory: Storage
+    memory: RecordedStorage
     # The same view of a meta storage, on which torch works out further views.
     twin: torch.Tensor
 
     @classmethod
-    def over(cls, memory: Storage, twin: torch.Tensor, device: torch.device) -> "Unknown":
+    def over(cls, memory: RecordedStorage, twin: torch.Tensor, device: torch.device) -> "Unknown":
         self = cls._make_wrapper_subclass(
             cls, twin.shape, twin.stride(), twin.storage_offset(), dtype=twin.dtype, device=device
         )
@@ -54,7 +54,7 @@ class Unknown(torch.Tensor):
 
     @classmethod
     def source(cls, key: Hashable, shape: Iterable[int], dtype: torch.dtype) -> "Unknown":
-        return cls.of(Storage(dtype, Given(key)).read(Region.dense(shape)))
+        return cls.of(RecordedStorage(dtype, Given(key)).read(Region.dense(shape)))
 
     @property
     def value(self) -> Value:
@@ -118,18 +118,18 @@ def constant(tensor: torch.Tensor) -> Value:
     if not tensor.is_meta:
         flat = torch.empty_like(flat, device="cpu").copy_(flat)
         if not flat.view(torch.uint8).any():
-            return Storage(tensor.dtype, Filled(0)).read(region)
-    return Storage(tensor.dtype, Constant(flat)).read(region)
+            return RecordedStorage(tensor.dtype, Filled(0)).read(region)
+    return RecordedStorage(tensor.dtype, Constant(flat)).read(region)
 
 
 class Recorder:
     """Carries out operators on values. A subclass lets real tensors stand for values too."""
 
-    def storage_of(self, tensor: torch.Tensor) -> Storage | None:
+    def storage_of(self, tensor: torch.Tensor) -> RecordedStorage | None:
         """None for a real tensor whose contents can be taken as they are."""
         return tensor.memory if isinstance(tensor, Unknown) else None
 
-    def storage_to_write(self, tensor: torch.Tensor) -> Storage:
+    def storage_to_write(self, tensor: torch.Tensor) -> RecordedStorage:
         if not isinstance(tensor, Unknown):
             raise UnrecordableError("writes into a real tensor")
         return tensor.memory
@@ -217,7 +217,7 @@ class Recorder:
         call = Call(func, *arguments(values), written, regions, size)  # type: ignore[call-arg]
         outcomes = {id(twin): tensor for twin, tensor in zip(twins, tensors, strict=True)}
         for number, (result, region) in enumerate(zip(results, regions, strict=True)):
-            value = Storage(result.dtype, Result(call, number)).read(region)
+            value = RecordedStorage(result.dtype, Result(call, number)).read(region)
             if number < len(written):
                 self.write(tensors[written[number]], value)
             else:
@@ -272,4 +272,4 @@ def _reinterpreted(value: Value, dtype: torch.dtype) -> Value:
             return before
     size = torch.Size(region.shape).numel() * dtype.itemsize
     call = Call(aten.view.dtype, (value, dtype), {}, [], [region], size)
-    return Storage(dtype, Result(call, 0)).read(region)
+    return RecordedStorage(dtype, Result(call, 0)).read(region)

@@ -85,7 +85,7 @@ class Write(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Storage:
+class RecordedStorage:
     """Flat memory: what it began as, and each write since."""
 
     dtype: torch.dtype
@@ -111,7 +111,7 @@ class Storage:
 class Value:
     """A region of a storage, after the first `age` of its writes."""
 
-    storage: Storage
+    storage: RecordedStorage
     age: int
     region: Region
 
@@ -124,7 +124,7 @@ class Patch(NamedTuple):
 
     # From the target to the storage.
     walk: Walk
-    storage: Storage
+    storage: RecordedStorage
     # The types that they have passed through, the origin's first.
     dtypes: tuple[torch.dtype, ...]
     # Whether they are instead what an engine's storage holds once it is loaded.
@@ -132,7 +132,7 @@ class Patch(NamedTuple):
 
 
 def patches_of(
-    value: Value, target: Region, stop_at: Callable[[Storage], bool] = lambda _: False
+    value: Value, target: Region, stop_at: Callable[[RecordedStorage], bool] = lambda _: False
 ) -> list[Patch]:
     """Traces each element of `value`, put at `target`, back through all moves.
 
@@ -178,10 +178,10 @@ def _last_writes(
 
 
 def ancestors(
-    values: Iterable[Value], descend: Callable[[Storage], bool] = lambda _: True
-) -> Iterator[Storage]:
+    values: Iterable[Value], descend: Callable[[RecordedStorage], bool] = lambda _: True
+) -> Iterator[RecordedStorage]:
     """Every storage that may have given something to `values`."""
-    pending, ages = list(values), dict[Storage, int]()
+    pending, ages = list(values), dict[RecordedStorage, int]()
     while pending:
         value = pending.pop()
         storage, seen = value.storage, ages.get(value.storage)

@@ -15,13 +15,13 @@ from reshard.layouts._walks import Region
 from reshard.layouts.recording import _moves
 from reshard.layouts.recording._evaluate import Evaluator, read_held
 from reshard.layouts.recording._modes import EXPORTS, READERS, SET_DATA, Interception, paused
-from reshard.layouts.recording._slots import Slot, Snapshot
+from reshard.layouts.recording._sites import Site, Snapshot
 from reshard.layouts.recording._unknown import Recorder, Unknown, constant
 from reshard.layouts.recording._values import (
     Given,
     Held,
     Patch,
-    Storage,
+    RecordedStorage,
     UnrecordableError,
     Value,
     ancestors,
@@ -49,13 +49,13 @@ class LoaderError(Exception):
 class Place(NamedTuple):
     """One of the engine's tensors, and the storage that stands for its memory."""
 
-    slot: Slot
+    site: Site
     tensor: torch.Tensor
-    storage: Storage
+    storage: RecordedStorage
 
 
 def names_behind(
-    values: Iterable[Value], descend: Callable[[Storage], bool] = lambda _: True
+    values: Iterable[Value], descend: Callable[[RecordedStorage], bool] = lambda _: True
 ) -> set[str]:
     """The checkpoint tensors that may have given something to `values`."""
     return {storage.name for storage in ancestors(values, descend) if storage.name}
@@ -78,15 +78,15 @@ class Watch(Recorder):
 
     def __init__(self, engine: Side, real: Collection[str] = (), sample: int = 0) -> None:
         self._snapshot, self._real, self._sample = Snapshot(engine), real, sample
-        self._storages: dict[int, Storage] = {}
+        self._storages: dict[int, RecordedStorage] = {}
         # Those whose contents are values. Any other real tensor is taken as it is.
-        self._followed: dict[int, Storage] = {}
+        self._followed: dict[int, RecordedStorage] = {}
         # Those of the others that were read, and those whose tensor has been given other data.
         self._read_early: set[int] = set()
-        self._rebound: set[Storage] = set()
+        self._rebound: set[RecordedStorage] = set()
         # Keeps a temporary's key from being used again.
         self._temporaries: list[torch.Tensor] = []
-        self._exported: dict[Storage, torch.Tensor] = {}
+        self._exported: dict[RecordedStorage, torch.Tensor] = {}
         self._set: dict[tuple[torch.nn.Module, str], None] = {}
         self.places: list[Place] = []
         # Checkpoint tensors whose values the loader has looked at.
@@ -95,26 +95,26 @@ class Watch(Recorder):
         self.has_state = False
         # What the loader returns, if it names the parameters that it has loaded.
         self.reported: set[str] | None = None
-        # Slots that need another tensor: a view of a weight, or a meta one that stands for a new
+        # Sites that need another tensor: a view of a weight, or a meta one that stands for a new
         # one. Each comes with what it had.
-        self.filled: list[tuple[Slot, torch.Tensor, torch.Tensor | None]] = []
+        self.filled: list[tuple[Site, torch.Tensor, torch.Tensor | None]] = []
         # Caches that the loader drops, and flags that it sets.
-        self.dropped: list[Slot] = []
-        self.flags: list[tuple[Slot, bool | None]] = []
-        for slot, tensor in sorted(self._snapshot.tensors, key=_parameters_first):
+        self.dropped: list[Site] = []
+        self.flags: list[tuple[Site, bool | None]] = []
+        for site, tensor in sorted(self._snapshot.tensors, key=_parameters_first):
             if not isinstance(tensor, DTensor):
-                self._add(slot, tensor)
-            elif slot.is_registered:
-                raise Error(f"{slot.name} is a DTensor; use reshard.layout_of for its model")
+                self._add(site, tensor)
+            elif site.is_registered:
+                raise Error(f"{site.name} is a DTensor; use reshard.layout_of for its model")
         devices = [place.tensor.device for place in self.places if not place.tensor.is_meta]
         self.device = devices[0] if devices else torch.device("cpu")
 
-    def _add(self, slot: Slot, tensor: torch.Tensor) -> Place:
+    def _add(self, site: Site, tensor: torch.Tensor) -> Place:
         if (key := _key(tensor)) not in self._storages:
-            self._storages[key] = Storage(tensor.dtype, Held(_flat(tensor)))
+            self._storages[key] = RecordedStorage(tensor.dtype, Held(_flat(tensor)))
         if tensor.is_floating_point():
             self._followed[key] = self._storages[key]
-        self.places.append(Place(slot, tensor, self._storages[key]))
+        self.places.append(Place(site, tensor, self._storages[key]))
         return self.places[-1]
 
     def follow_writes_of(self, other: "Watch") -> None:
@@ -122,7 +122,7 @@ class Watch(Recorder):
         written = (key for key, storage in other._storages.items() if storage.writes)
         self._followed |= {key: self._storages[key] for key in written if key in self._storages}
 
-    def is_exported(self, storage: Storage) -> bool:
+    def is_exported(self, storage: RecordedStorage) -> bool:
         """Whether code outside torch could have written it."""
         return storage in self._exported
 
@@ -135,7 +135,7 @@ class Watch(Recorder):
             assignments, self.dropped = self._snapshot.assignments(), self._snapshot.emptied()
             for module, name in self._set:
                 if isinstance(value := vars(module).get(name, 0), bool | None):
-                    self.flags.append((Slot(name, module, (name,)), value))
+                    self.flags.append((Site(name, module, (name,)), value))
         finally:
             self._snapshot.restore()
             written = [storage for storage in self._exported if self._put_back(storage)]
@@ -143,12 +143,12 @@ class Watch(Recorder):
             raise UnrecordableError("writes from outside torch")
         values = [self.read(new) for _, _, new in assignments]
         sharers = Counter(place.storage for place in self.places)
-        for (slot, old, new), value in zip(assignments, values, strict=True):
+        for (site, old, new), value in zip(assignments, values, strict=True):
             is_shared = old is not None and sharers[self._storages[_key(old)]] > 1
-            self._assign(slot, old, new, value, is_shared)
+            self._assign(site, old, new, value, is_shared)
         return self
 
-    def _put_back(self, storage: Storage) -> bool:
+    def _put_back(self, storage: RecordedStorage) -> bool:
         assert isinstance(storage.origin, Held)
         flat, before = storage.origin.flat, self._exported[storage]
         if torch.equal(flat.cpu().view(torch.uint8), before.view(torch.uint8)):
@@ -157,7 +157,7 @@ class Watch(Recorder):
             flat.copy_(before)
         return True
 
-    def _export(self, storage: Storage) -> None:
+    def _export(self, storage: RecordedStorage) -> None:
         assert isinstance(storage.origin, Held)
         if storage not in self._exported and not storage.origin.flat.is_meta:
             with paused():
@@ -205,30 +205,30 @@ class Watch(Recorder):
         return numbers.uniform_(low, high, generator=torch.Generator().manual_seed(seed))
 
     def _assign(
-        self, slot: Slot, old: torch.Tensor | None, new: torch.Tensor, value: Value, is_shared: bool
+        self, site: Site, old: torch.Tensor | None, new: torch.Tensor, value: Value, is_shared: bool
     ) -> None:
         """An assignment counts as a write, since the engine's tensors must stay where they are."""
         if old is not None and _key(old) == _key(new) and Region.of(old) == Region.of(new):
             return
         if old is not None and old.shape == new.shape:
-            if slot.keeps_memory(old, new, is_shared):
+            if site.keeps_memory(old, new, is_shared):
                 return self.write(old, value)
-        elif not self._snapshot.has(slot.owner) or (
-            slot.is_registered and old is not None and old.numel()
+        elif not self._snapshot.has(site.owner) or (
+            site.is_registered and old is not None and old.numel()
         ):
             raise Error(
-                f"the loader makes {slot.name} anew, with shape {list(new.shape)}; let the engine "
+                f"the loader makes {site.name} anew, with shape {list(new.shape)}; let the engine "
                 "load a checkpoint first"
             )
-        self.places = [place for place in self.places if place.slot is not slot]
+        self.places = [place for place in self.places if place.site is not site]
         if not isinstance(value.storage.origin, Held):
-            new = self._add(slot, torch.empty(new.shape, dtype=new.dtype, device="meta")).tensor
+            new = self._add(site, torch.empty(new.shape, dtype=new.dtype, device="meta")).tensor
             self.write(new, value)
-        self.filled.append((slot, new, old))
+        self.filled.append((site, new, old))
 
     # What a Recorder asks.
 
-    def storage_of(self, tensor: torch.Tensor) -> Storage | None:
+    def storage_of(self, tensor: torch.Tensor) -> RecordedStorage | None:
         if isinstance(tensor, Unknown):
             return tensor.memory
         return self._followed.get(_key(tensor)) if tensor.layout == torch.strided else None
@@ -240,7 +240,7 @@ class Watch(Recorder):
             raise UnrecordableError("reads a tensor whose data it has replaced", [value])
         return value
 
-    def storage_to_write(self, tensor: torch.Tensor) -> Storage:
+    def storage_to_write(self, tensor: torch.Tensor) -> RecordedStorage:
         if (storage := self.storage_of(tensor)) is None:
             key, storage = _key(tensor), self._storages.get(_key(tensor))
             in_numpy = storage is None and not tensor.untyped_storage().resizable()
@@ -316,7 +316,7 @@ class Watch(Recorder):
                 self.has_state |= not isinstance(old, int | float) or old != value
 
 
-def _parameters_first(entry: tuple[Slot, torch.Tensor]) -> tuple[bool, bool, int]:
+def _parameters_first(entry: tuple[Site, torch.Tensor]) -> tuple[bool, bool, int]:
     """A write belongs to a parameter, and not to a view of it."""
-    slot, tensor = entry
-    return not slot.is_registered, slot.is_buffer, -tensor.numel()
+    site, tensor = entry
+    return not site.is_registered, site.is_buffer, -tensor.numel()

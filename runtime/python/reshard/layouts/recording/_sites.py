@@ -22,11 +22,11 @@ def _contents(holder: Any) -> Any:
     return holder if isinstance(holder, Mapping | list | tuple | set) else vars(holder)
 
 
-class Slot(NamedTuple):
+class Site(NamedTuple):
     """A parameter, a buffer, an attribute, or an entry of a container, found anew for each use."""
 
     name: str
-    # A module or a mapping, and the attributes or keys that lead from it to the slot.
+    # A module or a mapping, and the attributes or keys that lead from it to the site.
     owner: Any
     path: tuple[Any, ...]
 
@@ -109,25 +109,25 @@ def _entries(contents: Any) -> list[tuple[Any, Any]]:
     return list(contents.items() if isinstance(contents, Mapping) else enumerate(contents))
 
 
-def _holders(engine: Side) -> Iterator[tuple[Slot, Any, list[tuple[Any, Any]]]]:
+def _holders(engine: Side) -> Iterator[tuple[Site, Any, list[tuple[Any, Any]]]]:
     """Each container once, with the way to it and its entries."""
     seen: set[int] = set()
     for chunk in chunks_of(engine):
         owners = chunk.named_modules() if isinstance(chunk, torch.nn.Module) else [("", chunk)]
-        pending = [(Slot(name, owner, ()), owner) for name, owner in owners]
-        for slot, holder in pending:
+        pending = [(Site(name, owner, ()), owner) for name, owner in owners]
+        for site, holder in pending:
             entries = _entries(_contents(holder))
-            yield slot, _contents(holder), entries
-            for key, value in entries if len(slot.path) < _DEPTH else ():
-                is_machinery = not slot.path and key in _MACHINERY
+            yield site, _contents(holder), entries
+            for key, value in entries if len(site.path) < _DEPTH else ():
+                is_machinery = not site.path and key in _MACHINERY
                 if not is_machinery and id(value) not in seen and _is_holder(value):
                     seen.add(id(value))
-                    pending.append((_below(slot, key), value))
+                    pending.append((_below(site, key), value))
 
 
-def _below(slot: Slot, key: Any) -> Slot:
-    name = slot.name if not slot.path and key in _REGISTRIES else f"{slot.name}.{key}".lstrip(".")
-    return Slot(name, slot.owner, (*slot.path, key))
+def _below(site: Site, key: Any) -> Site:
+    name = site.name if not site.path and key in _REGISTRIES else f"{site.name}.{key}".lstrip(".")
+    return Site(name, site.owner, (*site.path, key))
 
 
 class Snapshot:
@@ -137,27 +137,27 @@ class Snapshot:
         self._engine = engine
         self._holders = list(_holders(engine))
         self.tensors = list(_tensors(self._holders))
-        self._owners = {id(slot.owner) for slot, *_ in self._holders}
+        self._owners = {id(site.owner) for site, *_ in self._holders}
 
     def has(self, module: Any) -> bool:
         return id(module) in self._owners
 
-    def assignments(self) -> list[tuple[Slot, torch.Tensor | None, torch.Tensor]]:
-        """Each slot that has another tensor now, with the old one, if any, and the new."""
-        by_place = {(id(slot.owner), slot.path): (slot, t) for slot, t in self.tensors}
-        by_name = {slot.name: (slot, t) for slot, t in self.tensors}
-        unmoved = {(slot.name, id(tensor)) for slot, tensor in self.tensors}
+    def assignments(self) -> list[tuple[Site, torch.Tensor | None, torch.Tensor]]:
+        """Each site that has another tensor now, with the old one, if any, and the new."""
+        by_place = {(id(site.owner), site.path): (site, t) for site, t in self.tensors}
+        by_name = {site.name: (site, t) for site, t in self.tensors}
+        unmoved = {(site.name, id(tensor)) for site, tensor in self.tensors}
         changed = []
-        for slot, new in _tensors(_holders(self._engine)):
+        for site, new in _tensors(_holders(self._engine)):
             # A module that was replaced as a whole is known only by its name.
-            known = by_place if self.has(slot.owner) else by_name
-            place: Any = (id(slot.owner), slot.path) if self.has(slot.owner) else slot.name
-            slot, old = known.get(place, (slot, None))
-            if old is not new and (slot.name, id(new)) not in unmoved:
-                changed.append((slot, old, new))
+            known = by_place if self.has(site.owner) else by_name
+            place: Any = (id(site.owner), site.path) if self.has(site.owner) else site.name
+            site, old = known.get(place, (site, None))
+            if old is not new and (site.name, id(new)) not in unmoved:
+                changed.append((site, old, new))
         return changed
 
-    def emptied(self) -> list[Slot]:
+    def emptied(self) -> list[Site]:
         """The plain attributes and entries that had a tensor, and have none now."""
         return [s for s, _ in self.tensors if not s.is_registered and s.get() is None]
 
@@ -174,11 +174,11 @@ class Snapshot:
                     (container.extend if isinstance(container, list) else container.update)(before)
 
 
-def _tensors(holders: Any) -> Iterator[tuple[Slot, torch.Tensor]]:
-    for slot, container, entries in holders:
+def _tensors(holders: Any) -> Iterator[tuple[Site, torch.Tensor]]:
+    for site, container, entries in holders:
         for key, value in () if isinstance(container, set) else entries:
             if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-                yield _below(slot, key), value
+                yield _below(site, key), value
 
 
 @contextlib.contextmanager
