@@ -128,6 +128,7 @@ def changing_state():
     for model, cause in (
         (adapted("llama", use_dora=True), "lora_magnitude_vector"),
         (adapted("llama", lora_bias=True), "lora_bias"),
+        (adapted("llama", trainable_token_indices=[1, 2]), "TrainableTokensLayer"),
         (ia3, "ia3"),
     ):
         assert cause in str(refusal(reshard.layout_of, model))

@@ -120,6 +120,8 @@ class Adapters:
     def _add_tuner(self, prefix: str, layer: Any) -> str | None:
         parts = (*layer.adapter_layer_names, *layer.other_param_names, "lora_magnitude_vector")
         self._prefixes |= dict.fromkeys(f"{prefix}{part}." for part in parts)
+        if prefix.endswith(".token_adapter."):  # It stands in for the embedding that holds it.
+            self._prefixes[prefix] = prefix.removesuffix("token_adapter.")
         if layer.disable_adapters and layer.merged:
             return "it is disabled but still merged; call unmerge_adapter()"
         if layer.merged:
