@@ -459,7 +459,7 @@ def without_idle_ends(process, switch, sides_apart):
         executor.audit()
         # What is there is still compared, on a rank that lacks something too.
         if rollout and rank == 0:
-            rollout[EMBEDDING][0, 0] = 99
+            rollout[EMBEDDING].copy_(rollout[EMBEDDING].cpu() + 1)
         error = refusal(executor.audit)
         assert "change 1 of" in str(error) and EMBEDDING in str(error) and error.peers == [0]
     for holder, name in ((0, EMBEDDING), (switch.ranks - 1, FINAL_NORM)):

@@ -1,6 +1,7 @@
 """After a sync, an engine holds what its own loader gives, whatever that loader does."""
 
 import copy
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import devices
@@ -268,6 +269,7 @@ def test_values_for_the_loader_arrive_a_few_at_a_time():
     assert len({inbox["batch"] for inbox in inboxes}) == 3 * LAYERS
 
 
+@pytest.mark.filterwarnings("ignore:the engines take only a part")
 def test_a_loader_is_recorded_on_the_meta_device_at_any_size():
     size = 1 << 18
     with torch.device("meta"):
@@ -336,6 +338,14 @@ class HasMore(Engine):
         layer.own = parameter(4)
 
 
+class IsNarrower(Engine):
+    def __init__(self, half):
+        super().__init__(half, size=4)
+
+    def mine(self, tensor):
+        return super().mine(tensor[:4, :4])
+
+
 @torch.no_grad()
 def refusals(rank):
     trainer, short = sharded_trainer(), built(Trainer)
@@ -353,7 +363,9 @@ def refusals(rank):
         with pytest.raises(reshard.Error, match=message):
             reshard.connect(model, engine, timeout=30, **options)
         assert_equal(engine, built(kind, rank))
-    with pytest.raises(reshard.Error, match="rank 1: engine is a str"):
+    with pytest.raises(reshard.Error, match="rank 1: engine is 7"):
+        reshard.connect(trainer, 7 if rank else built(Engine))
+    with pytest.raises(reshard.Error, match="servers and others a module"):
         reshard.connect(trainer, "a server" if rank else built(Engine))
 
     checkpoint, engine = trainer.randomise(0), built(SkipsV, rank)
@@ -364,6 +376,10 @@ def refusals(rank):
     assert_equal(engine, expected)
     with pytest.warns(UserWarning, match=r"no sync will change layers\.0\.own"):
         reshard.connect(trainer, built(HasMore, rank)).close()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        reshard.connect(trainer, built(IsNarrower, rank)).close()
+    assert rank or any("q (4 x 4 of 8 x 8)" in str(w.message) for w in caught)
 
     train = reshard.layout_of(trainer)
     plan = reshard.compile(None, train, reshard.trace_layout(built(Computes, rank), train))

@@ -83,6 +83,7 @@ UE8M0 = {"scale_fmt": "ue8m0"}
     ],
     ids=["dict", "object", "text_config"],
 )
+@pytest.mark.filterwarnings("ignore:the engines take only a part")
 def test_powers_of_two_are_found_in_any_form_of_config(config):
     device = devices.device_type()
     engine = Engine(0, (128, 128), torch.float32).to(device)

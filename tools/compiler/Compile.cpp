@@ -7,6 +7,9 @@
 #include "tools/compiler/Commands.h"
 #include "tools/compiler/ModelFlags.h"
 
+#include <map>
+#include <set>
+
 namespace reshard::cli {
 namespace {
 
@@ -47,10 +50,43 @@ void warnIfTooLarge(const Plan &plan) {
                 "; offload less, or use more hosts"));
 }
 
+/// The number of indices that any of the ranges has.
+int64_t covered(const std::set<Range> &ranges) {
+  int64_t count = 0, end = 0;
+  for (Range range : ranges) {
+    count += std::max<int64_t>(range.hi - std::max(range.lo, end), 0);
+    end = std::max(end, range.hi);
+  }
+  return count;
+}
+
+/// A loader cuts what fits out of a larger tensor, and does not complain.
+void warnIfPartlyTaken(const Layouts &layouts) {
+  std::map<Id, std::array<std::set<Range>, numDims>> taken;
+  for (const Piece &piece : layouts.pieces)
+    if (layouts.bufferOf(piece).side == Side::Rollout)
+      for (int dim : {Row, Col})
+        taken[piece.tensor][dim].insert(piece.box[dim]);
+  std::vector<std::string> parts;
+  for (const auto &[id, ranges] : taken) {
+    const Tensor &tensor = layouts.tensors[id];
+    int64_t rows = covered(ranges[Row]), cols = covered(ranges[Col]);
+    if (tensor.role == TensorRole::Weight &&
+        (rows < tensor.rows() || cols < tensor.cols()))
+      parts.push_back(concat(tensor.name, " (", rows, " x ", cols, " of ",
+                             tensor.rows(), " x ", tensor.cols(), ')'));
+  }
+  if (!parts.empty())
+    warn(
+        concat("the engines take only a part of ", listOf(parts, "and"),
+               "; unless the rest is padding, give them the trainer's config"));
+}
+
 std::string compileToBytes(const CompileInput &input,
                            const CompileOptions &options) {
   Plan plan = compile(input, options);
   warnIfTooLarge(plan);
+  warnIfPartlyTaken(plan.layouts);
   return serializePlan(plan);
 }
 

@@ -82,7 +82,7 @@ class Statements:
             weight = _Weight(name, tensor, layer, kind, planned.get(name, []))
             if not weight.pieces:
                 continue
-            _check_cut(weight)
+            _check_cut(weight, self._is_preset)
             if self._is_preset:
                 _check_sizes(weight)
                 _check_orientation(weight)
@@ -152,9 +152,11 @@ def _check_stage(held: set[str], planned: set[str]) -> None:
         )
 
 
-def _check_cut(weight: _Weight) -> None:
+def _check_cut(weight: _Weight, is_preset: bool) -> None:
     """A shard of the right size may be another rank's."""
     layer, remedy = weight.layer, f"give the layout the engine's `order` and `ranks`, {_RECORD}"
+    if not is_preset:
+        remedy = "give the engine the trainer's config, and bind it on the ranks where it was read"
     if weight.kind == "VocabParallelEmbedding":
         start, rows = layer.shard_indices.org_vocab_start_index, weight.pieces[0].rows
         is_table = len(weight.pieces) == 1 and weight.pieces[0].shape[0] == layer.org_vocab_size
