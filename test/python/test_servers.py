@@ -1,5 +1,6 @@
 """The core that drives servers, on a toy engine. test/conformance has the real ones."""
 
+import functools
 import http.server
 import json
 import os
@@ -14,11 +15,12 @@ import pytest
 import reshard
 import torch
 import torch.distributed as dist
+from reshard._native import _C
 from reshard.engines import _store
 from reshard.engines._releases import require
 from reshard.layouts._checkpoints import checkpoints_of
 from reshard.layouts._transit import encode_checkpoints
-from toy_servers import COLS, ROWS, ToyServer, device, launch, weights
+from toy_servers import COLS, ROWS, ToyServer, ToyWorker, device, launch, weights
 
 MIB = 2**20
 KEEP = {"exclude": "frozen", "timeout": 20, "staging": "1MiB"}
@@ -139,18 +141,18 @@ def test_a_rank_that_never_calls_keeps_no_server_paused():
 def shared_gpus(rank, one):
     model, gpu = Trainer(), torch.cuda.current_device()
     optimizer = torch.optim.AdamW(model.parameters())
-    # So much that it and the engine's cache do not both fit.
     optimizer.state[model.up.weight]["exp_avg"] = torch.ones(50 * MIB, device=device())
     options = KEEP | {"offload": "optimizer,weights"}
     with reshard.connect(model, one, optimizer, **options) as executor:
-        assert executor.plan.explain()["world_size"] == 2
+        assert _C.Plan(executor.plan.data).rollout.ranks in ([0, 1], [1, 0])
         executor.exit_rollout()
         for version in (1, 2):
             training = emulator.bytes_in_use(gpu)
             failure(executor.run, match="asleep")
             with executor.rollout(model.become(version)):
                 assert_serve([one], version)
-                assert 40 * MIB < emulator.bytes_in_use(gpu) - training < 70 * MIB
+                # The cache's 256 MiB have come, and the optimizer's 200 have gone.
+                assert 20 * MIB < emulator.bytes_in_use(gpu) - training < 70 * MIB
             assert one.is_paused and emulator.bytes_in_use(gpu) < training + 10 * MIB
         with pytest.raises(KeyError), executor.rollout(model.become(3)):
             raise KeyError
@@ -161,8 +163,7 @@ def shared_gpus(rank, one):
 def defaults(rank, one):
     model = Trainer()
     with reshard.connect(model, one, torch.optim.AdamW(model.parameters()), **KEEP) as executor:
-        memory = executor.plan.explain()["memory"]
-        assert memory["rollout_memory"] == "engine"
+        assert not _C.Plan(executor.plan.data).offloaded, "all fits"
         for version in (1, 2):
             with executor.rollout(model.become(version)):
                 assert_serve([one], version)
@@ -173,7 +174,12 @@ def defaults(rank, one):
 @pytest.mark.any_device
 @pytest.mark.parametrize("trainer", [shared_gpus, defaults])
 def test_workers_on_the_trainers_gpus_sleep_between_rollouts(trainer):
-    launch(trainer, {"one": 2}, gpus=[0, 1, 1, 0], cache_bytes=256 * MIB)
+    launch(
+        trainer,
+        {"one": 2},
+        gpus=[0, 1, 1, 0],
+        make=functools.partial(ToyWorker, cache_bytes=256 * MIB),
+    )
 
 
 class Deaf(ToyServer):

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+import traceback
 
 import devices
 import torch
@@ -38,7 +39,7 @@ def expected(version, index, count):
 
 
 class ToyWorker(Worker):
-    def __init__(self, index, count, cache_bytes):
+    def __init__(self, index, count, cache_bytes=0):
         super().__init__(index, count, torch.device(device()))
         first, self.cache_bytes, self.faults = expected(0, index, count), cache_bytes, []
         self.memory = {}
@@ -91,9 +92,10 @@ class ToyWorker(Worker):
         return all(torch.equal(self.side[name].cpu(), wanted[name]) for name in wanted)
 
 
-def serve(name, index, count, cache_bytes=0):
-    store, receiver = connect_store(), Receiver(ToyWorker(index, count, cache_bytes))
+def serve(name, index, count, make):
+    store = connect_store()
     store.set(f"{name}/pid/{index}", str(os.getpid()))
+    receiver = Receiver(make(index, count))
     for number in range(1, 1 << 30):
         while not store.check([f"{name}/{number}"]):
             time.sleep(0.002)
@@ -107,7 +109,7 @@ def serve(name, index, count, cache_bytes=0):
             receiver.worker.faults.append(argument)
         elif call == "restart":
             receiver.close()
-            receiver = Receiver(ToyWorker(index, count, cache_bytes))
+            receiver = Receiver(make(index, count))
         store.set(f"{name}/{number}/{index}", json.dumps(result))
 
 
@@ -159,19 +161,25 @@ def _is_dead(pid):
         return True
 
 
-def _process(rank, trainer, sizes, gpus, cache_bytes):
+def _process(rank, trainer, sizes, gpus, make):
     if devices.on_cuda():
         torch.cuda.set_device(gpus[rank] if gpus else rank)
     if rank >= TRAINERS:
         places = [(name, index, count) for name, count in sizes.items() for index in range(count)]
-        return serve(*places[rank - TRAINERS], cache_bytes)
+        try:
+            serve(*places[rank - TRAINERS], make)
+        finally:  # Nothing else waits for a worker, so it has to die where the trainer sees it.
+            traceback.print_exc()
+            os._exit(1)
     store = dist.PrefixStore("group", connect_store())
     dist.init_process_group("gloo", store=store, rank=rank, world_size=TRAINERS)
     return trainer(rank, *(ToyServer(name, count) for name, count in sizes.items()))
 
 
-def launch(trainer, sizes, gpus=None, cache_bytes=0):
+def launch(trainer, sizes, gpus=None, make=ToyWorker, timeout=120):
     """Runs `trainer(rank, *servers)` on two ranks. `sizes` has each server's number of workers."""
     count = TRAINERS + sum(sizes.values())
-    arguments = (trainer, sizes, gpus, cache_bytes)
-    return run_ranks(_process, count, *arguments, group=False, doomed=range(TRAINERS, count))
+    arguments = (trainer, sizes, gpus, make)
+    return run_ranks(
+        _process, count, *arguments, group=False, doomed=range(TRAINERS, count), timeout=timeout
+    )
