@@ -155,6 +155,8 @@ CHANGES = {
     "Glm4vForConditionalGeneration": {"text_config": {"attention_bias": True}},
     "Glm4vMoeForConditionalGeneration": {"text_config": {"head_dim": 32, "use_qk_norm": False}},
     "GlmMoeDsaForCausalLM": LATENT,
+    # vLLM takes the merger's width from here, and transformers from the tower.
+    "GlmOcrForConditionalGeneration": {"text_config": {"intermediate_size": 384}},
     "GptOssForCausalLM": WINDOWED,
     "HYV3ForCausalLM": {
         "first_k_dense_replace": 1,

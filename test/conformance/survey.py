@@ -171,6 +171,8 @@ def compare(got, expected, when):
 def _rank(rank, pipe, architecture, root, routes):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    # The loader would agree, but the two libraries have then built different models.
+    warnings.filterwarnings("error", "the engines take only a part")
     logging.disable(logging.ERROR)
     store, timeout = dist.FileStore(str(root / "store"), RANKS), timedelta(seconds=60)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
