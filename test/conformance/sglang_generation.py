@@ -3,6 +3,7 @@
 With `--pack` first, weights are packed after each load, as some of SGLang's GPU kernels have it.
 """
 
+import copy
 import multiprocessing
 import os
 import sys
@@ -58,10 +59,21 @@ def note_runner(runner, *arguments, load=ModelRunner.load_model, **options):
 
 
 def pack_linear(_, layer):
-    """Keeps the shape and is never undone, as with AITER, so a second packing spoils a weight."""
+    """Keeps the shape and is never undone, as with AITER, so a second packing spoils a weight.
+
+    Tests provoke its faults: it fails on an infinite weight, and moves one that is all zeros.
+    """
     if layer.weight.isinf().any():
         raise ValueError("cannot pack an infinite weight")
     layer.weight.data.neg_()
+    if not layer.weight.any():
+        layer.weight.data = layer.weight.clone()
+
+
+def capture_graphs(runner, *arguments, capture=ModelRunner.init_cuda_graphs, **options):
+    """It only seems to have a graph."""
+    capture(runner, *arguments, **options)
+    runner.prefill_cuda_graph_runner = copy.copy(runner.eager_runner)
 
 
 def packed_linear(_, layer, x, bias=None):
@@ -90,6 +102,7 @@ def packed_experts(_, layer, dispatch_output, forward=UnquantizedFusedMoEMethod.
 def serve(arguments):
     if arguments[0] == "--pack":
         del arguments[0]
+        ModelRunner.init_cuda_graphs = capture_graphs
         UnquantizedLinearMethod.process_weights_after_loading = pack_linear
         UnquantizedLinearMethod.apply = packed_linear
         UnquantizedFusedMoEMethod.process_weights_after_loading = pack_experts

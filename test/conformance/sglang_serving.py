@@ -37,11 +37,13 @@ def serve(folder, flags="", key=KEY, pack=False, **environment):
         try:
             _wait_for(url := f"http://127.0.0.1:{port}", process)
             yield url, process
+        except BaseException:
+            print(Path(log.name).read_text()[-6000:])
+            raise
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            print(Path(log.name).read_text()[-6000:])
 
 
 def _wait_for(url, process):
@@ -64,7 +66,7 @@ def call(url, route, body=None, key=KEY, timeout=120):
     method, headers = "GET" if body is None else "POST", {"Authorization": f"Bearer {key}"}
     reply = _session().request(method, url + route, json=body, headers=headers, timeout=timeout)
     assert reply.ok, reply.text
-    return reply.json()
+    return reply.json() if "json" in reply.headers.get("Content-Type", "") else reply.text
 
 
 def generate(url, prompt, count, **options):

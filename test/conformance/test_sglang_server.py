@@ -186,6 +186,12 @@ def sleep_and_wake(rank, url):
         if rank == 0:
             call(url, "/resume_memory_occupation", {})
         assert served(url) == greedy(model)
+    if rank == 0:
+        call(url, "/release_memory_occupation", {})
+    with pytest.raises(reshard.Error, match=r"lost the values of model\.norm"):
+        connect(model, url, **options)
+    with connect(model, url) as executor, executor.rollout():
+        assert served(url) == greedy(model)
 
 
 def test_a_server_sleeps_between_rollouts(dense):
@@ -288,6 +294,11 @@ def sync_packed(rank, url):
             step(model, seed)
             with executor.rollout():
                 assert served(url) == greedy(model)
+    with connect(model, url, **options) as executor:
+        weight.zero_()
+        with pytest.raises(reshard.Error, match=r"moved .*mlp.gate.weight.*CUDA graphs") as caught:
+            executor.enter_rollout()
+        assert not caught.value.weights_intact
 
 
 def test_weights_are_packed_once_for_each_sync(tmp_path):

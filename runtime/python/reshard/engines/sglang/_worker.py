@@ -1,6 +1,7 @@
 """One scheduler process of SGLang, as the core sees it."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -41,16 +42,14 @@ def obey(manager: Any, command: Any) -> dict[str, Any]:
     return {"generates": not is_stopped}
 
 
-class _Models(torch.nn.Module):
-    """A model, with the drafts that load from its checkpoint."""
+class _WithDrafts(torch.nn.Module):
+    """A model, and the drafts that load from its checkpoint."""
 
-    def __init__(self, runners: list[Any]) -> None:
+    def __init__(self, model: Any, drafts: list[Any]) -> None:
         super().__init__()
         # Names pass over `module.`, so the model's stay as they are.
-        self.module, self.config = runners[0].model, getattr(runners[0].model, "config", None)
-        self.drafts = torch.nn.ModuleList(runner.model for runner in runners[1:])
-        # A closure, since recording would follow an attribute into the runners' caches.
-        self.load_weights = lambda weights: _load(runners, weights)
+        self.module, self.drafts = model, torch.nn.ModuleList(drafts)
+        self.config = getattr(model, "config", None)
 
 
 def _load(runners: list[Any], weights: Iterable[tuple[str, torch.Tensor]]) -> Any:
@@ -78,7 +77,8 @@ class SglangWorker(Worker):
         self._manager, self._sleep = manager, Sleep(manager, settings)
         self._packings = [Packing(runner) for runner in self._runners]
         # The parameters that a sync writes in full.
-        self._sent: set[int] = set()
+        self._sent: set[str] = set()
+        self.side = self._runners[0].model
         # Those that CUDA graphs read, by where they lie.
         self._captured = _captured_addresses(self._runners)
 
@@ -164,19 +164,24 @@ class SglangWorker(Worker):
     def _unsent(self) -> Iterable[torch.Tensor]:
         """What a sync does not bring back. SGLang itself saves the model's buffers."""
         target, *drafts = (runner.model for runner in self._runners)
+        sent = {number for name, number in self._ids().items() if name in self._sent}
         tensors = [buffer for draft in drafts for buffer in draft.buffers()]
         for model in (target, *drafts):
             for name, parameter in model.named_parameters():
-                if id(parameter) in self._sent:
+                if id(parameter) in sent:
                     continue
                 # Its layer, or the one above, may have derived a tensor from it.
                 path = name.split(".")
                 owners = [".".join(path[:-up]) for up in (1, 2) if len(path) > up]
                 values = (v for own in owners for v in vars(model.get_submodule(own)).values())
                 tensors += [parameter, *(v for v in values if isinstance(v, torch.Tensor))]
-        return {
-            id(t): t for t in tensors if t.device == self.device and id(t) not in self._sent
-        }.values()
+        return {id(t): t for t in tensors if t.device == self.device and id(t) not in sent}.values()
+
+    def _ids(self) -> dict[str, int]:
+        """Of the parameters that are bound, by their names in the plan."""
+        assert isinstance(self.side, torch.nn.Module)
+        named = self.side.named_parameters(remove_duplicate=False)
+        return {_C.unwrap_name(name): id(tensor) for name, tensor in named}
 
     def _unpack(self) -> None:
         if WEIGHTS not in self.asleep:
@@ -199,19 +204,18 @@ class SglangWorker(Worker):
             if is_synced := packing.runner in runners:
                 packing.check()
             packing.choose(is_synced)
-        self.side = models = _Models(runners)
-        self.load = models.load_weights
+        model, *drafts = (runner.model for runner in runners)
+        self.side = _WithDrafts(model, drafts) if drafts else model
+        self.load = functools.partial(_load, runners)
         with self.as_loaded():
             return record_live(self.side, self.load, request.forms(), request.is_excluded)
 
     def _note_unsent(self, recording: Recording) -> None:
-        assert isinstance(self.side, torch.nn.Module)
-        named = self.side.named_parameters(remove_duplicate=False)
-        ids = {_C.unwrap_name(name): id(tensor) for name, tensor in named}
+        ids = self._ids()
         buffers = [buffer for buffer in recording.buffers if buffer.name in ids]
         kept = [buffer.name for buffer in buffers if buffer.kept and not buffer.use]
         has_lost_all = self._sleep.has_lost_weights
-        if lost := [n for n in kept if has_lost_all or (ids[n] in self._sent and not self.whole)]:
+        if lost := [n for n in kept if has_lost_all or (n in self._sent and not self.whole)]:
             raise Error(
                 f"SGLang has lost the values of {listed(lost)}, and no sync would bring them; give "
                 "the trainer those weights, or restart it and connect before it sleeps"
@@ -222,7 +226,7 @@ class SglangWorker(Worker):
         )
         for packing in self._packings:
             packing.leave_alone(unwritten, partly)
-        self._sent = {ids[buffer.name] for buffer in buffers} - {ids[name] for name in kept}
+        self._sent = {buffer.name for buffer in buffers} - set(kept)
 
 
 def _captured_addresses(runners: list[Any]) -> dict[str, int]:
