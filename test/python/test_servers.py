@@ -15,8 +15,9 @@ import pytest
 import reshard
 import torch
 import torch.distributed as dist
+from launcher import run_ranks
 from reshard._native import _C
-from reshard.engines import _store
+from reshard.engines import _find, _store
 from reshard.engines._releases import require
 from reshard.layouts._checkpoints import checkpoints_of
 from reshard.layouts._transit import encode_checkpoints
@@ -82,10 +83,27 @@ def syncs(rank, one, two):
         for call in (executor.run, executor.enter_rollout):
             on_first(lambda: one.call("fault", "raise"))
             assert not failure(call, 3, match="no room to repack").weights_intact
-            assert one.is_paused and two.is_paused
+            assert one.is_paused and two.is_paused and executor.failed == ["one"]
+            assert not failure(executor.drop, "four", match="none of the servers").weights_intact
             assert executor.version is None and executor.phase == "train"
             executor.run(3)
             assert_serve([one, two], 3)
+            assert executor.failed == []
+
+        # With the runtime left waiting, these would each take the whole timeout.
+        on_first(lambda: one.lose_next("sync"))
+        error = failure(executor.run, model.become(4), match="one: .*was lost")
+        assert error.weights_intact and error.kind == "peer" and executor.failed == ["one"]
+        assert_serve([one, two], 3)
+        on_first(lambda: two.lose_next("join"))
+        assert failure(executor.run, match="two: .*was lost").kind == "peer"
+        on_first(lambda: two.lose_next("exit_rollout"))
+        for version in (4, 5):
+            with executor.rollout(model.become(version)):
+                assert_serve([one, two], version)
+        executor.run()
+        assert one.label == two.label == "None"
+        failure(executor.add, None if rank else "ftp://server", match="no server's URL")
 
         on_first(lambda: two.call("restart"))
         executor.run(model.become(4))
@@ -100,14 +118,17 @@ def test_servers_are_synced_and_failures_leave_them_whole_or_paused():
     launch(syncs, {"one": 2, "two": 1})
 
 
-def deaths(rank, one, two, three):
+def deaths(rank, one, two, three, four):
     model = Trainer()
-    with reshard.connect(model, [one, two, three], **KEEP | {"timeout": 5}) as executor:
+    with reshard.connect(model, [one, two, three, four], **KEEP | {"timeout": 8}) as executor:
+        executor.run(0)
         on_first(lambda: two.call("fault", "die"))
-        assert not failure(executor.run, model.become(1), match="two: .*died").weights_intact
-        assert "two" in executor.failed and one.is_paused
-        failure(executor.drop, "four", match="none of the servers")
-        executor.drop(two)
+        error = failure(executor.enter_rollout, model.become(1), match="two: .*died")
+        assert not error.weights_intact and executor.failed == ["two"]
+        assert one.is_paused and one.label == "1"
+        on_first(lambda: os.kill(four.pids()[0], signal.SIGKILL))
+        failure(executor.drop, None if rank else two, match="four: .*died")
+        executor.drop(executor.failed)
         executor.run(1)
         assert_serve([one, three], 1)
 
@@ -115,27 +136,52 @@ def deaths(rank, one, two, three):
         error = failure(executor.run, model.become(2), match="three: it has not answered")
         assert error.weights_intact and error.kind == "timeout" and executor.failed == ["three"]
         assert_serve([one], 1)
-        executor.drop(executor.failed)
-        executor.run(2)
         on_first(lambda: os.kill(three.pids()[0], signal.SIGCONT))
+        executor.drop(executor.failed)
+        assert executor.servers == ["one"] and executor.version == 1
         executor.add(three)
         executor.run(model.become(3))
         assert_serve([one, three], 3)
 
 
 def test_dead_and_frozen_servers_are_dropped_and_rejoin():
-    launch(deaths, {"one": 1, "two": 1, "three": 1})
+    launch(deaths, dict.fromkeys(["one", "two", "three", "four"], 1))
 
 
-def late_rank(rank, one):
-    with reshard.connect(Trainer(), one, **KEEP | {"timeout": 3}) as executor:
-        if rank == 0:
-            assert failure(executor.run, match=r"ranks \[1\] did not make this call").peers == [1]
-        assert_serve([one], 0)
+def lost_ranks(rank, one, two):
+    model = Trainer()
+    with reshard.connect(model, [one, two][rank], **KEEP | {"timeout": 3}) as executor:
+        for turn in range(2):
+            if rank == turn:
+                assert failure(executor.run, match=r"ranks \[1\] did not make").peers == [1]
+            assert_serve([one, two], 0)
+        executor.run(model.become(1))
+
+        def interrupt(*_):
+            raise KeyboardInterrupt
+
+        if rank:
+            executor._job.refresh = interrupt
+            with pytest.raises(KeyboardInterrupt):
+                executor.run()
+        else:
+            error = failure(executor.run, model.become(2), match="rank 1 was interrupted")
+            assert error.weights_intact
+        assert_serve([one, two], 1)
 
 
-def test_a_rank_that_never_calls_keeps_no_server_paused():
-    launch(late_rank, {"one": 1})
+def test_a_late_or_interrupted_rank_leaves_no_server_paused():
+    launch(lost_ranks, {"one": 1, "two": 1})
+
+
+def names_on_two_hosts(rank):
+    _find._host = lambda: rank
+    return list(_find.Names(None).of(["localhost:8000/v1", "http://192.0.2.1"]))
+
+
+def test_a_loopback_url_is_another_server_on_each_host():
+    (own, shared), (other, same) = run_ranks(names_on_two_hosts, 2)
+    assert own != other and shared == same
 
 
 def shared_gpus(rank, one):

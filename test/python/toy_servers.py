@@ -132,7 +132,19 @@ class ToyServer(Server):
         return [int(self._store.get(f"{self.name}/pid/{i}")) for i in range(self._count)]
 
     def send(self, command):
+        if self._store.delete_key(f"{self.name}/lose/{command['command']}"):
+            raise ConnectionError("the request was lost")
         self.call("command", command)
+
+    def lose_next(self, command):
+        self._store.set(f"{self.name}/lose/{command}", "")
+
+    def set_version(self, version):
+        self._store.set(f"{self.name}/label", str(version))
+
+    @property
+    def label(self):
+        return self._store.get(f"{self.name}/label").decode()
 
     def pause(self, in_flight):
         if self._store.delete_key(f"{self.name}/busy"):

@@ -2,6 +2,8 @@
 
 #include <pybind11/chrono.h>
 
+#include <thread>
+
 namespace reshard::python {
 namespace {
 
@@ -62,6 +64,7 @@ private:
   public:
     Call(PythonExecutor &executor, py::handle callbacks) : executor(executor) {
       executor.current = callbacks;
+      executor.caller = std::this_thread::get_id();
     }
     Call(const Call &) = delete;
     // Closing throws nothing.
@@ -92,6 +95,7 @@ private:
   Hooks hooksNamed(const std::vector<std::string> &names);
 
   py::handle current;
+  std::thread::id caller;
   /// Keeps the tensors of training state alive for the layer.
   py::object listed;
   bool closing = false;
@@ -137,6 +141,12 @@ PythonExecutor::PythonExecutor(std::string_view plan, Rank rank,
                      withGil([&] { ask("warn", text); });
                    }},
       .deviceIndex = deviceIndex};
+  if (!callbacks.attr("watch").is_none())
+    options.wait.interrupt = [this, signals = signalCheck()] {
+      signals();
+      if (std::this_thread::get_id() == caller && current && !current.is_none())
+        withGil([&] { ask("look_out"); });
+    };
   if (!callbacks.attr("replay").is_none())
     options.replay = [this](int32_t batch,
                             const std::vector<layer::Named> &inboxes) {

@@ -13,7 +13,7 @@ from reshard._executor import DEFAULT_TIMEOUT, Executor, timeout_seconds
 from reshard._plan import Plan
 from reshard._tensors import Side, Tensors, local_tensor
 from reshard.engines._connection import Connection
-from reshard.engines._find import by_name, names_servers
+from reshard.engines._find import listed_servers, names_servers
 from reshard.engines._meeting import Settings
 from reshard.engines._server import InFlight
 from reshard.layouts._checkpoints import checkpoints_of
@@ -73,7 +73,7 @@ def _check_arguments(engine: Any, options: dict[str, Any]) -> str | None:
     if unknown := sorted(options.keys() - known):
         raise Error(f"connect has no option {unknown[0]}; expected {', '.join(sorted(known))}")
     if names_servers(engine):
-        by_name(engine)
+        listed_servers(engine)
         return "servers"
     if engine is not None and not options.get("load") and not hasattr(engine, "load_weights"):
         raise Error(

@@ -5,7 +5,7 @@ import numbers
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -50,6 +50,9 @@ class Executor:
     tensors that are left out on purpose.
     """
 
+    # Called during waits. It raises to end one that a subclass knows to be in vain.
+    _watch: Callable[[], None] | None = None
+
     def __init__(
         self,
         plan: Plan,
@@ -81,7 +84,7 @@ class Executor:
         self._store, self.rank = _meeting_point(group, store, rank, needed)
         self._job = job = Job(layouts, self.rank, train, rollout)
         self._meshes = {"train": layouts.train, "rollout": layouts.rollout}
-        job.replay, job.rehearse = replay, rehearse
+        job.replay, job.rehearse, job.watch = replay, rehearse, self._watch
         seconds, engines, gpu, refusal = DEFAULT_TIMEOUT, None, -1, None
         # From here on a fault must reach the other ranks, which are waiting for this one.
         try:

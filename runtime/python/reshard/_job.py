@@ -40,6 +40,7 @@ class Job:
         # For a plan with a replay. The runtime asks whether they are set when it binds.
         self.replay: Replay | None = None
         self.rehearse: Rehearse | None = None
+        self.watch: Callable[[], None] | None = None
         # The first that a callback has raised in this call, for the error that reports it.
         self.cause: Exception | None = None
         self._checks = {side: Check(plan, side, rank) for side in self.sides}
@@ -50,7 +51,7 @@ class Job:
         self._behind: Error | None = None
         # Whether the engine has inference tensors; None until a replay asks.
         self._inference: bool | None = None
-        self._parts: list[contextlib.AbstractContextManager[None]] = []
+        self._parts: list[tuple[str, contextlib.AbstractContextManager[None]]] = []
         self._users: dict[_C.Side, list[User]] = {_TRAIN: [], _ROLLOUT: []}
 
     def bind(self, optimizer: Any, hooks: Any, exclude: Exclude) -> None:
@@ -133,6 +134,12 @@ class Job:
 
         return self._attempt(work, "input")
 
+    def look_out(self) -> tuple[None, Error | None]:
+        """The way back must be finished, whatever has failed."""
+        if self.watch is None or "exit_rollout" in (part for part, _ in self._parts):
+            return None, None
+        return self._attempt(self.watch, "peer")
+
     def warn(self, text: str) -> tuple[None, Error | None]:
         return self._attempt(lambda: warnings.warn(text, stacklevel=5), "input")
 
@@ -141,10 +148,10 @@ class Job:
     def begin(self, part: str) -> None:
         timer = timed(part)
         timer.__enter__()
-        self._parts.append(timer)
+        self._parts.append((part, timer))
 
     def end(self) -> None:
-        self._parts.pop().__exit__(None, None, None)
+        self._parts.pop()[1].__exit__(None, None, None)
 
     def add_gloo(self, group: str, timeout: timedelta) -> None:
         add_gloo_to_named(group, timeout)

@@ -125,9 +125,9 @@ class Engine:
         return [Stats(**result) for result in results]
 
     def _call_paused(self, method: str, **arguments: Any) -> list[Any]:
-        self._server.pause("abort")
-        self._serving, self._version = False, None
         try:
+            self._server.pause("abort")
+            self._serving, self._version = False, None
             return self._call(method, **arguments)
         finally:
             if self._serving:
@@ -144,6 +144,6 @@ class Engine:
         self._version = replies[0]["version"] if self._serving else None
         if errors := [reply["error"] for reply in replies if "error" in reply]:
             # A worker that only saw another fail knows less about the cause.
-            message, kind, peers = min(errors, key=lambda error: error[1] == "peer")
+            message, kind, peers, _ = min(errors, key=lambda error: error[1] == "peer")
             raise Error(message, kind, peers, intact)
         return [reply["result"] for reply in replies]

@@ -2,31 +2,22 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from reshard._errors import Error
+from reshard._exchange import exchange
 from reshard._executor import Executor, Stats
 from reshard._tensors import Side
-from reshard.engines._agreement import Agreement
-from reshard.engines._find import by_name
-from reshard.engines._fleet import GRACE_SECONDS, Answers, Fault, is_whole, merged
-from reshard.engines._meeting import Meeting, Settings
-from reshard.engines._receiver import Reply
-from reshard.engines._server import Server
+from reshard.engines._faults import TRAINER, Fault, at_fault, merged
+from reshard.engines._find import Names
+from reshard.engines._meeting import Meeting, ServerError, Settings
+from reshard.engines._steps import Outcome, Steps
 from reshard.trainers._factors import FactorsOf
-
-
-class _Outcome(NamedTuple):
-    """Of one step, over all ranks."""
-
-    faults: list[Fault]
-    # Whether some engine's weights are, or may be, not those of one sync.
-    torn: bool = False
-    # Whether some process needs a new executor.
-    unbound: bool = False
 
 
 class Connection(Executor):
@@ -34,59 +25,74 @@ class Connection(Executor):
 
     def __init__(self, model: Side, engine: Any, optimizer: Any, settings: Settings) -> None:
         self._model, self._optimizer, self._settings = model, optimizer, settings
-        # The servers that the last failure lay with.
+        # The servers that the last call failed on.
         self.failed: list[str] = []
-        self._is_closed = self._is_torn = self._is_bound = self._must_rebind = False
-        self._syncs = 0
-        self._connect(by_name(engine))
+        self._is_closed = self._is_bound = self._must_rebind = False
+        # From a sync that has failed after writing, until one succeeds. No server resumes then.
+        self._is_torn = False
+        self._version: int | None = None
+        self._names = Names(settings.group)
+        # This rank's servers, by name.
+        self._engines = self._names.of(engine)
+        self._connect(self._engines)
 
     @property
     def servers(self) -> list[str]:
         return list(self._meeting.names)
 
+    @property
+    def version(self) -> int | None:
+        return self._version
+
     def drop(self, servers: Any) -> None:
         """Carries on without these servers, which may be dead. Collective."""
-        given = servers if isinstance(servers, list | tuple) else [servers]
-        names = {n for each in given for n in ([each] if each in self.servers else by_name(each))}
-        if unknown := sorted(names - set(self.servers)):
-            raise Error(f"{unknown[0]} is none of the servers, which are {self.servers}")
-        if names == set(self.servers):
-            raise Error("that would leave no server; add another first, or close the executor")
-        self._reconnect({n: e for n, e in self._meeting.engines.items() if n not in names})
+        given = servers if isinstance(servers, list | tuple) else [servers] if servers else []
+
+        def find() -> tuple[list[str], list[str]]:
+            names = [each for each in given if each in self.servers]
+            others = self._names.of([each for each in given if each not in self.servers])
+            return [*names, *others], list(self._engines)
+
+        with self._changing():
+            found = exchange(find, "drop", self._settings.group)
+            dropped, present = ({name for each in found for name in each[i]} for i in (0, 1))
+            if unknown := sorted(dropped - present - set(self.servers)):
+                raise Error(f"{unknown[0]} is none of the servers, which are {self.servers}")
+            if present <= dropped:
+                raise Error("that would leave no server; add another first, or close the executor")
+            # They stay dropped even if another server turns out to be dead too.
+            self._engines = {n: e for n, e in self._engines.items() if n not in dropped}
+            self._reconnect(self._engines)
 
     def add(self, servers: Any) -> None:
         """Takes further servers, or dropped ones, into the next sync. Collective."""
-        self._reconnect(self._meeting.engines | by_name(servers))
+        with self._changing():
+            exchange(lambda: list(self._names.of(servers)), "add", self._settings.group)
+            engines = self._engines | self._names.of(servers)
+            self._reconnect(engines)
+            self._engines, self._version = engines, None
 
     def run(self, version: int | None = None, verify: bool = False, trace: bool = False) -> Stats:
-        return self._sync(
-            False, version, verify, lambda: Executor.run(self, version, verify, trace)
-        )
+        return self._sync(False, verify, lambda: Executor.run(self, version, verify, trace))
 
     def enter_rollout(self, version: int | None = None, verify: bool = False) -> Stats:
-        if self.phase == "rollout":
-            raise Error("the executor is already in a rollout; call exit_rollout first")
-        return self._sync(
-            True, version, verify, lambda: Executor.enter_rollout(self, version, verify)
-        )
+        return self._sync(True, verify, lambda: Executor.enter_rollout(self, version, verify))
 
     def audit(self) -> None:
-        self._prepare(wakes=False, audits=True)
-        local = self._local.worker.as_loaded if self._local else contextlib.nullcontext
-
         def work() -> None:
-            with local():
+            with self._local.worker.as_loaded() if self._local else contextlib.nullcontext():
                 Executor.audit(self)
 
-        self._settle(self._together("audit", self._for_remote({}), work)[1].faults)
+        with self._reporting():
+            self._prepare(switch=False, audits=True)
+            with self._steps.call():
+                self._settle(self._steps.together("audit", lambda _: {}, work))
 
     def exit_rollout(self) -> None:
-        if os.getpid() == self._pid:
-            self._leave(lambda: Executor.exit_rollout(self), waits=True)
-
-    @property
-    def version(self) -> int | None:
-        return None if self._is_torn else self._version
+        if not self._is_bound or os.getpid() != self._pid:
+            return Executor.exit_rollout(self)
+        with self._reporting(), self._steps.call():
+            self._settle(self._steps.leave(lambda: Executor.exit_rollout(self), waits=True))
 
     def close(self) -> None:
         """Leaves the servers as they are, apart from freeing their staging."""
@@ -97,30 +103,31 @@ class Connection(Executor):
     # Binding.
 
     def _connect(self, engines: dict[str, Any]) -> None:
-        meeting = Meeting(self._model, self._optimizer, engines, self._settings, self._blame)
-        meeting.hold()
-        self._meeting, self._fleet = meeting, meeting.fleet
+        try:
+            meeting = Meeting(self._model, self._optimizer, engines, self._settings)
+        except ServerError as error:
+            self.failed = error.servers
+            raise error.error from None
+        self._meeting, self._steps = meeting, Steps(meeting, self._settings.in_flight)
         self._local = meeting.fleet.local.receiver if meeting.fleet.local else None
-        timeout = self._settings.timeout
-        # A rank may itself be waiting for a server, for as long as the timeout.
-        patience = timeout + 2 * min(timeout, GRACE_SECONDS)
-        self._agreement = Agreement(meeting.store, meeting.rank, meeting.size, patience)
-        self._version: int | None = None
+        self._must_rebind = False
         shared = {k: v for k, v in self._settings.executor.items() if k == "transport"}
-        arguments = {
-            name: {"places": meeting.places[name], "timeout": timeout, **shared}
-            for name in self._for_remote({})
-        }
-        faults = self._together("join", arguments, self._bind)[1].faults
-        if faults:
+
+        def arguments(name: str) -> dict[str, Any]:
+            return {"places": meeting.places[name], "timeout": self._settings.timeout, **shared}
+
+        with self._steps.call():
+            outcome = self._steps.together("join", arguments, self._bind)
+        if outcome.faults:
             self._unbind()
-        self._settle(faults)
+        self._settle(outcome)
 
     def _bind(self) -> None:
         meeting, own = self._meeting, dict(self._settings.executor)
+        self._watch = self._steps.watch
         with contextlib.ExitStack() as stack:
-            if self._local and self._fleet.local:
-                (place,) = meeting.places[self._fleet.local.name]
+            if self._local and meeting.fleet.local:
+                (place,) = meeting.places[meeting.fleet.local.name]
                 own |= stack.enter_context(self._local.binding(meeting.plan, place.sleeps))
             Executor.__init__(
                 self,
@@ -137,198 +144,126 @@ class Connection(Executor):
         if self._is_bound:
             self._is_bound = False
             Executor.close(self)
-        self._fleet.close()
+        self._meeting.fleet.close()
 
     def _reconnect(self, engines: dict[str, Any]) -> None:
-        if self._is_closed:
-            raise Error("the executor is closed; make a new one")
         if self.phase == "rollout":
-            raise Error("the servers can change only between rollouts; call exit_rollout first")
+            raise Error("it must bind anew, which it cannot in a rollout; call exit_rollout first")
         self._unbind()
+        self._connect(engines)
+
+    # Calls.
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        self.failed = []
         try:
-            self._connect(engines)
+            yield
         except Error as error:
-            error.weights_intact = not self._is_torn
+            error.weights_intact &= not self._is_torn
             raise
 
-    # The steps of a call.
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._reporting():
+            self._check_open()
+            if self.phase == "rollout":
+                raise Error("the servers can change only between rollouts; call exit_rollout first")
+            yield
 
-    def _prepare(self, wakes: bool, audits: bool = False) -> None:
-        """Makes sure that all will take part, before any is paused. Binds anew if it must."""
+    def _check_open(self) -> None:
         if self._is_closed:
             raise Error("the executor is closed; make a new one")
-        if not self._is_bound:
-            self._reconnect(self._meeting.engines)
-        arguments = {"wakes": wakes and self._meeting.wakes, "audits": audits}
-        answers = self._fleet.ask("prepare", arguments, self._settings.timeout)
-        if isinstance(self._meeting.train, FactorsOf):
-            try:
-                self._meeting.train.check()
-            except Error as error:
-                answers.faults.append(Fault.of("", error))
-        replies = [reply for own in answers.replies.values() for reply in own]
-        unbound = self._must_rebind or any(reply.get("result") is False for reply in replies)
-        outcome = self._agree(_Outcome(answers.faults, unbound=unbound))
-        self._settle(outcome.faults)
-        if outcome.unbound:
-            self._reconnect(self._meeting.engines)
-            self._prepare(wakes, audits)
+        if os.getpid() != self._pid:
+            raise Error("this executor belongs to the process that this one was forked from")
 
-    def _sync(self, switch: bool, version: Any, verify: Any, call: Callable[[], Stats]) -> Stats:
-        start = time.perf_counter()
-        self._prepare(wakes=switch)
-        ready = time.perf_counter()
-        self._syncs += 1
-        stamp = f"{self._meeting.id}/{self._syncs}"
-        self._pause()
-        paused = time.perf_counter()
+    def _prepare(self, switch: bool, audits: bool = False) -> None:
+        """Binds anew if it must, but only once."""
+        self._check_open()
+        if self._is_bound and not self._is_stale(switch, audits):
+            return
+        self._reconnect(self._engines)
+        if self._is_stale(switch, audits):
+            raise Error("a server has forgotten that it was bound; is its URL a load balancer's?")
 
-        def work() -> Stats:
-            with self._local.syncing(stamp) if self._local else contextlib.nullcontext():
-                return call()
-
-        # The trainer's ranks tell the servers the version as they meet.
-        arguments = {"switch": switch, "stamp": stamp, "version": None, "verify": bool(verify)}
-        stats, outcome, awake = self._together("sync", self._for_remote(arguments), work)
-        self._is_torn = outcome.torn
-        if not outcome.faults:
-            self._version = self._native.version
+    def _is_stale(self, switch: bool, audits: bool) -> bool:
+        own = Outcome(unbound=self._must_rebind)
         try:
-            faults = self._resume(awake, None if outcome.faults else self._version)
-            self._settle(outcome.faults + faults)
-        except Error as error:
             if switch and self.phase == "rollout":
-                self._turn_back(error)
-            raise
+                raise Error("the executor is already in a rollout; call exit_rollout first")
+            if isinstance(self._meeting.train, FactorsOf):
+                self._meeting.train.check()
+        except Error as error:
+            own.faults.append(Fault.of(TRAINER, error))
+        with self._steps.call():
+            wakes = switch and self._meeting.wakes
+            enters = switch and self.phase == "train"
+            outcome = self._steps.prepare(own, wakes=wakes, enters=enters, audits=audits)
+        self._note_change(outcome)
+        self._settle(outcome)
+        return outcome.unbound
+
+    def _sync(self, switch: bool, verify: Any, call: Callable[[], Stats]) -> Stats:
+        with self._reporting():
+            start = time.perf_counter()
+            self._prepare(switch)
+            ready = time.perf_counter()
+            try:
+                with self._steps.call():
+                    paused, stats = self._transfer(switch, bool(verify), call)
+            except Error as error:
+                if switch and self.phase == "rollout":
+                    self._steps.leave(functools.partial(Executor._turn_back, self, error), False)
+                raise
         seconds = time.perf_counter() - start
         rest = seconds - (paused - start) - stats.seconds
         phases = {"check": ready - start, "pause": paused - ready, **stats.phases, "resume": rest}
         return dataclasses.replace(stats, seconds=seconds, phases=phases)
 
-    def _pause(self) -> None:
-        """If one server does not pause, the others resume."""
-        in_flight, names = self._settings.in_flight, self._fleet.servers
-        faults = self._agree(_Outcome(self._fleet.each(lambda s: s.pause(in_flight), names))).faults
-        if faults:
-            grace = min(self._settings.timeout, GRACE_SECONDS)
-            answers = self._fleet.ask("prepare", {"wakes": True}, grace)
-            self._settle(faults + self._resume(_awake(answers.replies), None))
+    def _transfer(
+        self, switch: bool, verify: bool, call: Callable[[], Stats]
+    ) -> tuple[float, Stats]:
+        """Returns when the servers had paused, and this rank's statistics."""
+        # It only has to differ from the servers' earlier ones, so each rank makes its own.
+        stamp, results = uuid.uuid4().hex, []
 
-    def _resume(self, awake: Mapping[str, bool], version: int | None) -> list[Fault]:
-        """`awake` has the servers whose weights are whole. After a torn sync, none resumes."""
+        def work() -> None:
+            with self._local.syncing(stamp) if self._local else contextlib.nullcontext():
+                results.append(call())
 
-        def resume(server: Server) -> None:
-            if version is not None:
-                server.set_version(version)
-            if awake[server.name]:
-                server.resume()
-            else:
-                server.resume_when_woken()
-
-        faults = self._fleet.each(resume, [] if self._is_torn else awake)
-        return self._agree(_Outcome(faults)).faults
-
-    def _leave(self, call: Callable[[], None], waits: bool) -> None:
-        """Puts the servers to sleep that share a device, while `call` reloads the trainer."""
-        if not self._is_bound:
-            return call()
-        places = self._meeting.places
-        sleepers = [name for name in self._fleet.servers if any(p.sleeps for p in places[name])]
-        any_sleeps = any(place.sleeps for own in places.values() for place in own)
-        agrees = waits and any_sleeps and not self._agreement.is_broken
-        if agrees:
-            self._agreement.share([])  # Another rank may still be generating.
-        in_flight = self._settings.in_flight if waits else "abort"
-        faults = self._fleet.each(lambda server: server.pause(in_flight), sleepers)
-        paused = self._fleet.servers.keys() - {fault.server for fault in faults}
-        arguments = {
-            name: {"sleeps": name in sleepers} for name in self._for_remote({}).keys() & paused
-        }
-        finish = self._fleet.tell("exit_rollout", arguments)
-        try:
-            call()
-            if self._local and self._fleet.local and self._fleet.local.name in sleepers:
-                self._local.sleep()
-        except Error as error:
-            faults.append(Fault.of("", error))
-        faults += finish(self._settings.timeout).faults
-        slept = set(sleepers) - {fault.server for fault in faults}
-        faults += self._fleet.each(lambda server: server.note_sleep(), slept)
-        # A server that stays awake has nothing to do here, so its fault can wait for the next sync.
-        faults = [fault for fault in faults if fault.server in ("", *sleepers)]
-        self._settle(self._agree(_Outcome(faults)).faults if agrees else faults)
+        outcome, paused = self._steps.pause(), time.perf_counter()
+        if not outcome.faults:
+            # The trainer's ranks tell the servers the version as they meet.
+            arguments = {"switch": switch, "stamp": stamp, "version": None, "verify": verify}
+            outcome = self._steps.together("sync", lambda _: arguments, work)
+        if outcome.faults:
+            self._note_change(outcome)
+        else:
+            self._is_torn, self._version = False, self._native.version
+        outcome |= self._steps.resume(stamp, self._native.version, generates=not self._is_torn)
+        self._settle(outcome, intact=not outcome.changed)
+        return paused, results[0]
 
     def _turn_back(self, error: BaseException) -> None:
-        if os.getpid() == self._pid:
-            turn = Executor._turn_back
-            try:
-                self._leave(lambda: turn(self, error), waits=isinstance(error, Exception))
-            except Error:  # It must not hide the first one.
-                turn(self, KeyboardInterrupt())
+        if not self._is_bound or os.getpid() != self._pid:
+            return Executor._turn_back(self, error)
+        waits = isinstance(error, Exception)
+        with self._steps.call() if waits else contextlib.nullcontext():
+            self._steps.leave(lambda: Executor._turn_back(self, error), waits)
 
-    # Working with the other ranks.
+    def _note_change(self, outcome: Outcome) -> None:
+        if outcome.changed:
+            self._is_torn, self._version = True, None
 
-    def _for_remote(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return {name: arguments for name, s in self._fleet.servers.items() if not s.receiver}
-
-    def _together(
-        self, command: str, arguments: Mapping[str, Any], work: Callable[[], Any]
-    ) -> tuple[Any, _Outcome, dict[str, bool]]:
-        """Does this rank's part of a collective call while its servers do theirs."""
-        finish = self._fleet.tell(command, arguments)
-        result, failure = None, None
-        try:
-            result = work()
-        except Exception as error:
-            failure = error
-        except BaseException:
-            self._agreement.is_broken = True
-            raise
-        is_lost = isinstance(failure, Error) and failure.kind in ("peer", "timeout")
-        timeout = self._settings.timeout
-        answers: Answers = finish(min(timeout, GRACE_SECONDS) if is_lost else timeout)
-        if self._local and self._fleet.local:
-            answers.replies[self._fleet.local.name] = [self._local.state()]
-        torn = not all(map(is_whole, answers.replies.values()))
-        # What a silent server holds is known only if the transfer never began.
-        if len(answers.replies) < len(self._fleet.servers):
-            torn |= not (isinstance(failure, Error) and failure.weights_intact)
-        faults = answers.faults + ([Fault.of("", failure)] if failure else [])
-        is_lost |= any(fault.kind in ("peer", "timeout") for fault in faults)
-        own = _Outcome(faults, torn and command == "sync", is_lost)
-        try:
-            outcome = self._agree(own)
-        except Error as error:
-            self._is_torn |= own.torn
-            raise merged([*faults, Fault.of("", error)], not self._is_torn) from failure
-        self._must_rebind = outcome.unbound
-        return result, outcome, _awake(answers.replies)
-
-    def _agree(self, own: _Outcome) -> _Outcome:
-        shared = self._agreement.share([own] if any(own) else [])
-        faults = [Fault(*fault) for each in shared for fault in each[0]]
-        return _Outcome(faults, any(each[1] for each in shared), any(each[2] for each in shared))
-
-    def _settle(self, faults: list[Fault]) -> None:
-        """Raises if there are faults, with the ranks of the servers that they lie with."""
-        if not faults:
+    def _settle(self, outcome: Outcome, intact: bool = True) -> None:
+        """Raises if there are faults."""
+        self._must_rebind |= outcome.unbound
+        if not outcome.faults:
             return
-        # A server that only repeats the trainer's error is not at fault.
-        repeated = {fault.text for fault in faults if not fault.server}
-        self._blame([fault.server for fault in faults if fault.text not in repeated])
-        error = merged(faults, not self._is_torn)
-        places = self._meeting.places
-        error.peers = error.peers or sorted(p.rank for n in self.failed for p in places[n])
+        places, size = self._meeting.places, self._meeting.size
+        owners = {p.rank: name for name, own in places.items() for p in own if p.rank >= size}
+        self.failed = at_fault(outcome.faults, owners)
+        error = merged(outcome.faults, self.failed)
+        error.peers = error.peers or sorted(p.rank for name in self.failed for p in places[name])
+        error.weights_intact = intact
         raise error
-
-    def _blame(self, names: list[str]) -> None:
-        self.failed = [name for name in dict.fromkeys(names) if name]
-
-
-def _awake(replies: Mapping[str, list[Reply]]) -> dict[str, bool]:
-    """For each server with whole weights, whether all its memory is there."""
-    return {
-        name: all(state["awake"] for state in states)
-        for name, states in replies.items()
-        if is_whole(states)
-    }

@@ -6,51 +6,21 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch.distributed as dist
 
-from reshard._errors import Error, Kind
-from reshard._job import as_refusal
+from reshard._errors import Error
 from reshard._version import __version__
 from reshard.engines import _store
+from reshard.engines._faults import Fault
 from reshard.engines._receiver import Reply
 from reshard.engines._server import Server
 
 T = TypeVar("T")
 
 # How long a server may take to note a failure, and a reply to follow the server's own answer.
-GRACE_SECONDS, _REPLY_SECONDS = 10, 2
-
-
-class Fault(NamedTuple):
-    """What went wrong with a server, or with no `server`, in the trainer."""
-
-    server: str
-    text: str
-    kind: Kind
-    peers: list[int]
-
-    @classmethod
-    def of(cls, server: str, cause: Exception) -> "Fault":
-        error = as_refusal(cause, "peer" if server else "input")
-        return cls(server, str(error), error.kind, error.peers)
-
-
-def merged(faults: Iterable[Fault], weights_intact: bool = True) -> Error:
-    """One error, with each cause once, after the servers that gave it."""
-    faults = list(faults)
-    # One that only saw another fail knows less about the cause.
-    first = min(faults, key=lambda fault: fault.kind == "peer")
-    causes: dict[str, dict[str, None]] = {}
-    for fault in faults:
-        causes.setdefault(fault.text, {})[fault.server] = None
-    lines = [
-        text if "" in servers else f"{', '.join(servers)}: {text}"
-        for text, servers in sorted(causes.items(), key=lambda cause: cause[0] != first.text)
-    ]
-    peers = sorted({peer for fault in faults for peer in fault.peers})
-    return Error("\n  ".join(lines), first.kind, peers, weights_intact)
+_GRACE_SECONDS, _REPLY_SECONDS = 10, 2
 
 
 def is_whole(replies: list[Reply]) -> bool:
@@ -64,7 +34,7 @@ class Calls(Generic[T]):
 
     def __init__(self, calls: Mapping[str, Callable[[], T]], here: Iterable[str] = ()) -> None:
         self.results: dict[str, T] = {}
-        self._faults: dict[str, Fault] = {}
+        self.faults: list[Fault] = []
         self._threads = {
             name: threading.Thread(target=self._call, args=(name, call), daemon=True)
             for name, call in calls.items()
@@ -79,7 +49,7 @@ class Calls(Generic[T]):
         try:
             self.results[name] = call()
         except Exception as error:
-            self._faults[name] = Fault.of(name, error)
+            self.faults.append(Fault.of(name, error))
 
     def wait(self, seconds: float) -> list[Fault]:
         deadline, late = time.monotonic() + seconds, []
@@ -87,13 +57,32 @@ class Calls(Generic[T]):
             thread.join(min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX))
             if thread.is_alive():
                 late.append(Fault(name, f"it has not answered in {seconds:g} s", "timeout", []))
-        return [*self._faults.values(), *late]
+        return sorted([*self.faults, *late])
 
 
-class Answers(NamedTuple):
-    # For each server whose workers have all replied, in the workers' order.
-    replies: dict[str, list[Reply]]
-    faults: list[Fault]
+class Command:
+    """One that is on its way."""
+
+    def __init__(self, calls: Calls[list[Reply]]) -> None:
+        self._calls = calls
+        self._failed_at: float | None = None
+
+    def finish(self, seconds: float) -> tuple[dict[str, list[Reply]], list[Fault]]:
+        """The replies of each server whose workers have all given one, and all faults."""
+        faults = self._calls.wait(seconds)
+        replies = dict(self._calls.results)
+        return replies, faults + _faults_in(replies)
+
+    def watch(self) -> None:
+        """Raises once a server has given up without the runtime's noticing."""
+        if faults := self._calls.faults or _faults_in(dict(self._calls.results)):
+            self._failed_at = self._failed_at or time.monotonic()
+            if time.monotonic() - self._failed_at > _REPLY_SECONDS:
+                raise Error(f"{faults[0].source} has left the call", "peer")
+
+
+def _faults_in(replies: Mapping[str, list[Reply]]) -> list[Fault]:
+    return [Fault(name, *r["error"]) for name, own in replies.items() for r in own if "error" in r]
 
 
 class Fleet:
@@ -101,9 +90,11 @@ class Fleet:
         self, servers: list[Server], store: dist.TCPStore, connection: str, timeout: float
     ) -> None:
         self.servers = {server.name: server for server in servers}
-        # The one in this process, which must be called on this thread.
+        # The one in this process, which must be called on this thread, and the names of the rest.
         self.local = next((server for server in servers if server.receiver), None)
-        self._store, self._timeout = store, timeout
+        self.remote = [server.name for server in servers if not server.receiver]
+        self.timeout, self.grace = timeout, min(timeout, _GRACE_SECONDS)
+        self._store = store
         self._heading = {
             "release": __version__,
             "connection": connection,
@@ -112,40 +103,30 @@ class Fleet:
         self._numbers = itertools.count()
 
     def each(self, call: Callable[[Server], object], names: Iterable[str]) -> list[Fault]:
-        return self._start(call, names).wait(self._timeout)
+        return self._start(call, names).wait(self.timeout)
 
-    def ask(self, command: str, arguments: dict[str, Any], seconds: float) -> Answers:
-        return self.tell(command, dict.fromkeys(self.servers, arguments))(seconds)
+    def ask(
+        self, command: str, arguments: dict[str, Any], seconds: float
+    ) -> tuple[dict[str, list[Reply]], list[Fault]]:
+        return self.tell(command, dict.fromkeys(self.servers, arguments)).finish(seconds)
 
-    def tell(self, command: str, arguments: Mapping[str, Any]) -> Callable[[float], Answers]:
-        """Starts a command on the named servers. Returns a function that waits for the answers."""
-        key = f"replies/{next(self._numbers)}"
+    def tell(self, command: str, arguments: Mapping[str, Any]) -> Command:
+        """Starts a command on the servers that have arguments."""
+        number = next(self._numbers)
 
-        def send(server: Server) -> None:
-            own = {"command": command, "arguments": arguments[server.name]}
-            server.send(self._heading | own | {"reply": f"{key}/{server.name}"})
+        def send(server: Server) -> list[Reply]:
+            key = f"replies/{number}/{server.name}"
+            own = {"command": command, "arguments": arguments[server.name], "reply": key}
+            server.send(self._heading | own | {"counted": server.counts_workers})
+            return self._read(key, server)
 
-        calls = self._start(send, arguments)
-
-        def finish(seconds: float) -> Answers:
-            answers = Answers({}, calls.wait(seconds))
-            for name in arguments.keys() - {fault.server for fault in answers.faults}:
-                try:
-                    answers.replies[name] = self._read(f"{key}/{name}", self.servers[name])
-                except (Error, dist.DistError) as error:
-                    answers.faults.append(Fault.of(name, error))
-            for name, replies in answers.replies.items():
-                answers.faults.extend(Fault(name, *r["error"]) for r in replies if "error" in r)
-            return answers
-
-        return finish
+        return Command(self._start(send, arguments))
 
     def close(self) -> None:
         """Lets the workers free their staging. A server that cannot be reached is left."""
         with contextlib.suppress(RuntimeError):  # No thread starts while Python shuts down.
             command = self._heading | {"command": "close"}
-            seconds = min(self._timeout, GRACE_SECONDS)
-            self._start(lambda server: server.send(command), self.servers).wait(seconds)
+            self._start(lambda server: server.send(command), self.servers).wait(self.grace)
 
     def _start(self, call: Callable[[Server], T], names: Iterable[str]) -> Calls[T]:
         calls = {name: _bound(call, self.servers[name]) for name in names}

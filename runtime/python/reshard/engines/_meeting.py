@@ -6,7 +6,6 @@ import os
 import uuid
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
@@ -18,8 +17,9 @@ from reshard._executor import DEFAULT_TIMEOUT
 from reshard._plan import Plan
 from reshard._tensors import Side
 from reshard.engines import _store
+from reshard.engines._faults import Fault, at_fault, merged
 from reshard.engines._find import open_server
-from reshard.engines._fleet import Answers, Calls, Fault, Fleet, merged
+from reshard.engines._fleet import Calls, Fleet
 from reshard.engines._placement import (
     Place,
     Seat,
@@ -57,29 +57,51 @@ class Settings(NamedTuple):
     store_host: str | None
 
 
-@dataclass
+class ServerError(Exception):
+    """An error that lies with `servers`, on its way to the connection."""
+
+    def __init__(self, faults: list[Fault]) -> None:
+        self.servers = at_fault(faults, {})
+        self.error = merged(faults, self.servers)
+
+
 class Meeting:
-    """Collective over the trainer's ranks. If one of them or a server fails, all raise."""
+    """Collective over the trainer's ranks. If one of them or a server fails, all raise.
 
-    model: Side
-    optimizer: Any
-    # This rank's servers, by name.
-    engines: dict[str, Any]
-    settings: Settings
-    # Takes the names of the servers at fault.
-    blame: Callable[[list[str]], None]
+    `engines` has this rank's servers by name.
+    """
 
-    def hold(self) -> None:
-        group = self.settings.group
+    rank: int
+    size: int
+    # The names of all ranks' servers, and the places of each one's workers.
+    names: list[str]
+    places: dict[str, list[Place]]
+    store: dist.TCPStore
+    fleet: Fleet
+    # What the executor binds as the trainer.
+    train: Side
+    plan: Plan
+    # Whether the plan wakes an engine that sleeps.
+    wakes: bool
+
+    def __init__(
+        self, model: Side, optimizer: Any, engines: dict[str, Any], settings: Settings
+    ) -> None:
+        self.model, self.optimizer, self.engines, self.settings = (
+            model,
+            optimizer,
+            engines,
+            settings,
+        )
+        self.rank = dist.get_rank(settings.group) if dist.is_initialized() else 0
         # Recording is work, not a wait, and takes a minute for the largest models.
-        self._patience = max(self.settings.timeout, DEFAULT_TIMEOUT)
-        self.rank = dist.get_rank(group) if dist.is_initialized() else 0
+        self._patience = max(settings.timeout, DEFAULT_TIMEOUT)
         self._open_fleet()
         seats = self._describe()
         devices = self._everywhere(lambda: device_of(self.model, self.optimizer, seats))
         self.size = len(devices)
         places = places_of(seats, devices, self.settings.compiler)
-        self.places: dict[str, list[Place]] = {}
+        self.places = {}
         for seat, place in zip(seats, places, strict=True):
             self.places.setdefault(seat.server, []).append(place)
         adapter = self._choose_adapter(seats)
@@ -106,8 +128,7 @@ class Meeting:
     def _gathered(self, work: Callable[[], tuple[T, list[Fault]]]) -> list[T]:
         outcomes = self._everywhere(work)
         if faults := [fault for _, own in outcomes for fault in own]:
-            self.blame([fault.server for fault in faults])
-            raise merged(faults)
+            raise ServerError(faults)
         return [result for result, _ in outcomes]
 
     def _open_fleet(self) -> None:
@@ -141,21 +162,20 @@ class Meeting:
             self.store = _store.host_store(host, self.settings.timeout)
             return host, self.store.port, uuid.uuid4().hex
 
-        host, port, self.id = self._on_first(listen)
+        host, port, connection = self._on_first(listen)
 
         def join() -> None:
             if self.rank:
                 self.store = _store.join_store(host, port, self.settings.timeout)
 
         self._everywhere(join)
-        self.fleet = Fleet(servers, self.store, self.id, self.settings.timeout)
+        self.fleet = Fleet(servers, self.store, connection, self.settings.timeout)
 
-    def _ask(self, command: str, **arguments: Any) -> list[tuple[str, Any, int | None]]:
+    def _ask(
+        self, command: str, seconds: float, **arguments: Any
+    ) -> list[tuple[str, Any, int | None]]:
         """For each worker: its server, its reply, and the rank in whose process it is."""
-
-        def ask_own() -> Answers:
-            return self.fleet.ask(command, arguments, self._patience)
-
+        ask_own = functools.partial(self.fleet.ask, command, arguments, seconds)
         insides = self._everywhere(lambda: self.fleet.local and self.fleet.local.name)
         replies = {name: each for own in self._gathered(ask_own) for name, each in own.items()}
         results = [
@@ -166,12 +186,12 @@ class Meeting:
         for text in dict.fromkeys(
             text for _, own, _ in results for text in own["result"]["warnings"]
         ):
-            warnings.warn(text, stacklevel=6)
+            warnings.warn(text, stacklevel=7)
         return results
 
     def _describe(self) -> list[Seat]:
         seats = []
-        for name, reply, inside in self._ask("describe"):
+        for name, reply, inside in self._ask("describe", self.settings.timeout):
             own = reply["result"]
             facts = Facts(**own["facts"])
             seats.append(Seat(name, reply["index"], facts, own["gpu"], own["asleep"], inside))
@@ -207,7 +227,9 @@ class Meeting:
         self._on_first(describe_checkpoints)
         own = self.train.scales if isinstance(self.train, FactorsOf) else {}
         scales = {k: v for each in self._everywhere(lambda: own) for k, v in each.items()}
-        results = self._ask("record", exclude=self.settings.exclude, adapter=adapter, scales=scales)
+        results = self._ask(
+            "record", self._patience, exclude=self.settings.exclude, adapter=adapter, scales=scales
+        )
         return [reply["result"]["layout"] for _, reply, _ in results]
 
     def _compile(self, train: Layout, layouts: dict[int, str], options: dict[str, Any]) -> None:

@@ -51,7 +51,7 @@ class Receiver:
         self._store_of: str | None = None
 
     def handle(self, command: Any) -> None:
-        """Replies through the trainer's store, and never raises.
+        """Replies through the trainer's store, and raises only if it would otherwise be missed.
 
         Engines drop what their workers return, and an exception can leave the replies of other
         workers unread, to be taken for the answers to the engine's next call.
@@ -70,6 +70,8 @@ class Receiver:
             _store.put(store, f"{key}/{store.add(key, 1)}/reply", reply)
         except Exception as error:
             _log.error("reshard cannot answer a trainer: %s: %s", type(error).__name__, error)
+            if isinstance(command, dict) and command.get("counted") is False:
+                raise
 
     def attempt(self, work: Callable[[], Any]) -> Reply:
         """The result or the error, and the state that it leaves, as plain data."""
@@ -80,7 +82,9 @@ class Receiver:
             if not isinstance(cause, Error):
                 _log.exception("reshard failed in a worker")
             error = as_refusal(cause, "input")
-            reply["error"] = [str(error), error.kind, error.peers]
+            # The runtime gives a hook's exception as the cause, in the process that raised it.
+            is_own = not isinstance(cause, Error) or cause.__cause__ is not None
+            reply["error"] = [str(error), error.kind, error.peers, is_own]
         return reply | self.state()
 
     def state(self) -> Reply:
@@ -151,12 +155,14 @@ class Receiver:
         with self.binding(plan, sleeps) as own:
             self._executor = Executor(plan, **own, **options)
 
-    def prepare(self, wakes: bool, audits: bool = False) -> bool:
+    def prepare(self, wakes: bool, enters: bool, audits: bool) -> bool:
         """Whether it is bound, which a restarted worker is not. Raises if it would refuse."""
-        if self._connection is not None:
-            self._check_awake(wakes)
-            self.worker.check(audits)
-        return self._connection is not None
+        has_missed_exit = enters and self._executor and self._executor.phase == "rollout"
+        if self._connection is None or has_missed_exit:
+            return False
+        self._check_awake(wakes)
+        self.worker.check(audits)
+        return True
 
     def sync(self, switch: bool, stamp: str, version: int | None, verify: bool) -> dict[str, Any]:
         executor = self._bound()

@@ -8,6 +8,11 @@ from reshard.engines._receiver import Receiver
 InFlight = Literal["wait", "abort", "keep"]
 
 
+def label_of(version: int | None) -> str:
+    """New weights must not keep the old ones' label."""
+    return "unversioned" if version is None else str(version)
+
+
 class Server(ABC):
     """An engine that takes commands for its workers. Each call blocks, and raises if it fails."""
 
@@ -17,6 +22,8 @@ class Server(ABC):
     host: str | None = None
     # How many workers it has, if they do not know that themselves.
     workers = 1
+    # False if nobody knows. A worker that cannot reply then raises, so as not to be missed.
+    counts_workers = True
     # Set if its one worker is in this process.
     receiver: Receiver | None = None
 
@@ -41,7 +48,7 @@ class Server(ABC):
     def resume_when_woken(self) -> None:  # noqa: B027
         """Its weights are whole, but it has no cache. It generates once its owner gives it one."""
 
-    def set_version(self, version: int) -> None:  # noqa: B027
+    def set_version(self, version: int | None) -> None:  # noqa: B027
         """Labels the weights that it now has."""
 
     def note_sleep(self) -> None:  # noqa: B027

@@ -1,6 +1,7 @@
 """The store that a trainer hosts for its servers, and documents of any size in it."""
 
 import ipaddress
+import itertools
 import json
 import os
 import socket
@@ -21,11 +22,9 @@ _JOIN_SECONDS = 5
 
 def address_towards(peers: Iterable[str]) -> str:
     """This host's address on the way to the peers: loopback, unless one is another host."""
-    for peer in peers:
+    for peer in itertools.filterfalse(is_loopback, peers):
         try:
             family, kind, _, _, place = socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM)[0]
-            if _is_local(place[0]):
-                continue
             with socket.socket(family, kind) as probe:
                 probe.connect(place)  # It only looks the route up, and sends nothing.
                 return str(probe.getsockname()[0])
@@ -42,9 +41,12 @@ def trainer_peer(names: list[str]) -> list[str]:
     return [master, *others] if others and master else others
 
 
-def _is_local(address: Any) -> bool:
-    parsed = ipaddress.ip_address(address)
-    return parsed.is_loopback or parsed.is_unspecified
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(socket.getaddrinfo(host, 0)[0][4][0])
+    except (OSError, ValueError):
+        return False
+    return address.is_loopback or address.is_unspecified
 
 
 def host_store(host: str, timeout: float) -> dist.TCPStore:

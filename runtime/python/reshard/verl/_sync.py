@@ -17,6 +17,8 @@ BACKEND = "reshard"
 
 
 class _ReplicaServer(Server):
+    counts_workers = False
+
     def __init__(self, replica: int) -> None:
         self.name = f"vllm_server_{replica}_0"
 
@@ -29,7 +31,7 @@ class _ReplicaServer(Server):
     def resume(self) -> None:
         pass
 
-    def set_version(self, version: int) -> None:
+    def set_version(self, version: int | None) -> None:
         self._call("set_global_steps", version)
 
     def _call(self, method: str, *arguments: Any, **keywords: Any) -> None:

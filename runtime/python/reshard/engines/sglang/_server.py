@@ -6,7 +6,7 @@ from typing import Any
 
 from reshard._errors import Error
 from reshard.engines._http import PROBE_SECONDS, Client, StatusError
-from reshard.engines._server import InFlight, Server
+from reshard.engines._server import InFlight, Server, label_of
 from reshard.engines.sglang import HANDLER, TESTED
 
 _ROUTE = "/plugin_weight_update"
@@ -102,8 +102,8 @@ class SglangServer(Server):
     def resume_when_woken(self) -> None:
         self.resume()  # SGLang holds this back, as it does requests, until it has a cache.
 
-    def set_version(self, version: int) -> None:
-        body = {"new_version": str(version), "abort_all_requests": False}
+    def set_version(self, version: int | None) -> None:
+        body = {"new_version": label_of(version), "abort_all_requests": False}
         self._client.post("/update_weight_version", body)
 
     def _ask(self, payload: dict[str, Any], seconds: float | None = None) -> dict[str, Any]:

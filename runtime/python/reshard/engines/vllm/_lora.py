@@ -36,6 +36,8 @@ class Adapters:
                 f"vLLM has no adapter {name!r}, only {list(served)}; start it with --enable-lora "
                 f"--lora-modules {name}=FOLDER, for a folder that the model's save_pretrained wrote"
             )
+        if len(served) > 1 and self._loader._adapter_manager.lora_slots < 2:
+            raise Error("the adapter needs a slot for itself; give vLLM --max-loras 2 or more")
         self._loader.pin_adapter(served[name])
         return Adapter(self._loader._adapter_manager, name, served[name], scales)
 

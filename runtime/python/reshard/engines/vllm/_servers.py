@@ -7,7 +7,7 @@ from typing import Any
 from reshard._errors import Error
 from reshard.engines._http import Client, StatusError
 from reshard.engines._releases import require
-from reshard.engines._server import InFlight, Server
+from reshard.engines._server import InFlight, Server, label_of
 from reshard.engines.vllm import BACKEND, TESTED
 from reshard.engines.vllm._worker import receiver_of
 from reshard.trainers._modules import is_a
@@ -15,6 +15,9 @@ from reshard.trainers._modules import is_a
 _FLAG = f"""--weight-transfer-config '{{"backend": "{BACKEND}"}}'"""
 _KEYWORD = f'weight_transfer_config={{"backend": "{BACKEND}"}}'
 _INIT = "init_weight_transfer_engine"
+# Data-parallel engines step together, so one that waited in these commands would stop the others
+# before they got there.
+_MEETINGS = ("join", "audit")
 # vLLM collects facts about its host for the first such request.
 _INFO_SECONDS = 60
 
@@ -45,6 +48,7 @@ class HttpServer(Server):
 
     def __init__(self, client: Client) -> None:
         self.name, self.host, self._client = client.url, client.host, client
+        self._in_lockstep = True
 
     @staticmethod
     def answers(client: Client) -> bool:
@@ -73,23 +77,32 @@ class HttpServer(Server):
         config = config["vllm_config"]
         _check_backend((config.get("weight_transfer_config") or {}).get("backend"), _FLAG)
         self.workers = _workers_behind(config["parallel_config"])
+        self._in_lockstep = config["parallel_config"]["data_parallel_size"] > 1
 
     def send(self, command: dict[str, Any]) -> None:
-        self._client.post(f"/{_INIT}", {"init_info": command})
+        holds = self._in_lockstep and command["command"] in _MEETINGS
+        holds = holds and not self._client.get("/is_paused", None)["is_paused"]
+        if holds:
+            self._client.post("/pause?mode=keep&clear_cache=false")
+        try:
+            self._client.post(f"/{_INIT}", {"init_info": command})
+        finally:
+            if holds:
+                self._client.post("/resume")
 
     def pause(self, in_flight: InFlight) -> None:
         self._client.post(f"/pause?mode={in_flight}&clear_cache=true")
 
     def resume(self) -> None:
-        self._client.post("/resume")
-        if self._client.get("/is_sleeping", None)["is_sleeping"]:
+        # Either wake resumes it, once it knows all its memory to be awake.
+        if self._client.post("/wake_up?tags=scheduling")["status"] != "awake":
             self._client.post("/wake_up")
 
-    def set_version(self, version: int) -> None:
-        self._client.post("/update_weight_version", {"new_version": str(version)})
+    def set_version(self, version: int | None) -> None:
+        self._client.post("/update_weight_version", {"new_version": label_of(version)})
 
     def note_sleep(self) -> None:
-        self._client.post("/sleep?level=2")
+        self._client.post("/sleep?level=2&mode=keep")
 
 
 class LlmServer(Server):
@@ -136,15 +149,14 @@ class LlmServer(Server):
         self._engine.reset_encoder_cache()
 
     def resume(self) -> None:
-        self._engine.wake_up(["scheduling"])
-        if self._engine.is_sleeping():
+        if self._engine.wake_up(["scheduling"]) is False:
             self._engine.wake_up()
 
-    def set_version(self, version: int) -> None:
-        self._engine.set_weight_version(str(version))
+    def set_version(self, version: int | None) -> None:
+        self._engine.set_weight_version(label_of(version))
 
     def note_sleep(self) -> None:
-        self._engine.sleep(level=2)
+        self._engine.sleep(level=2, mode="keep")
 
 
 class AsyncServer(Server):
@@ -168,24 +180,36 @@ class AsyncServer(Server):
             )
 
     def send(self, command: dict[str, Any]) -> None:
-        self._await(self._llm.collective_rpc(_INIT, kwargs={"init_info": command}))
+        llm = self._llm
+        in_lockstep = llm.vllm_config.parallel_config.data_parallel_size > 1
+
+        async def send() -> None:
+            holds = in_lockstep and command["command"] in _MEETINGS and not await llm.is_paused()
+            if holds:
+                await llm.pause_generation(mode="keep", clear_cache=False)
+            try:
+                await llm.collective_rpc(_INIT, kwargs={"init_info": command})
+            finally:
+                if holds:
+                    await llm.resume_generation()
+
+        self._await(send())
 
     def pause(self, in_flight: InFlight) -> None:
         self._await(self._llm.pause_generation(mode=in_flight, clear_cache=True))
 
     def resume(self) -> None:
         async def resume() -> None:
-            await self._llm.resume_generation()
-            if await self._llm.is_sleeping():
+            if not await self._llm.wake_up(["scheduling"]):
                 await self._llm.wake_up()
 
         self._await(resume())
 
-    def set_version(self, version: int) -> None:
-        self._await(self._llm.update_weight_version(str(version)))
+    def set_version(self, version: int | None) -> None:
+        self._await(self._llm.update_weight_version(label_of(version)))
 
     def note_sleep(self) -> None:
-        self._await(self._llm.sleep(level=2))
+        self._await(self._llm.sleep(level=2, mode="keep"))
 
     def _loop(self) -> asyncio.AbstractEventLoop | None:
         task = self._llm.engine_core.resources.output_queue_task
@@ -215,6 +239,8 @@ class AsyncServer(Server):
 
 class ClientServer(Server):
     """One of vLLM's weight-sync clients. As with its own back ends, the caller pauses."""
+
+    counts_workers = False
 
     def __init__(self, client: Any) -> None:
         self.name, self._client = type(client).__name__, client

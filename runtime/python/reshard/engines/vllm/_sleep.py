@@ -25,9 +25,14 @@ class Sleep:
             self._on_wake,
             self._on_discard,
         )
+        # An idle data-parallel engine steps along, even in a pause, until it knows of a sleep.
+        step = worker.execute_dummy_batch
+        worker.execute_dummy_batch = lambda *given, **named: (
+            None if state.asleep else step(*given, **named)
+        )
         # None for a release that cannot keep single parameters through a sleep.
         self._asked = getattr(self._config, "sleep_preserve_parameter_names", None)
-        self._preserved: list[str] = []
+        self._preserved = ["draft.*"]
         # What has been kept through every sleep that discarded weights, if there was one.
         self._survivors: set[str] | None = None
 

@@ -167,7 +167,8 @@ class VllmWorker(Worker):
         before = _addresses(model)
         with torch.no_grad():
             if reload is not None:
-                reload.finish()
+                with self._room_to_pack(model):
+                    reload.finish()
             else:
                 process_weights_after_loading(model, config, self.device)
         moved = sorted({name for name, _ in before.items() ^ _addresses(model).items()})
@@ -177,6 +178,15 @@ class VllmWorker(Worker):
                 "would read the old place; choose another kernel back end, or enforce_eager=True",
                 kind="binding",
             )
+
+    def _room_to_pack(self, model: Any) -> contextlib.AbstractContextManager[Any]:
+        """A cache that has grown to fill the GPU gives some back, as for vLLM's own reloads."""
+        cache = getattr(self.vllm.model_runner, "extensible_kv_cache", None)
+        if cache is None or CACHE in self.asleep:
+            return contextlib.nullcontext()
+        from vllm.v1.worker.gpu_worker import kv_cache_lent_for_weight_update as lend
+
+        return lend(cache, model, reclaimable=self.vllm._kv_cache_reclaimable, fail_if_short=False)
 
     def _draft_of_checkpoint(self) -> Any:
         """Any other draft has a checkpoint of its own, whose names may be the model's."""
