@@ -28,7 +28,7 @@ from reshard.trainers._reading import matcher
 Reply = dict[str, Any]
 
 _log = logging.getLogger("reshard")
-_COMMANDS = ("describe", "record", "join", "prepare", "sync", "audit", "exit_rollout", "close")
+_COMMANDS = {"describe", "record", "join", "prepare", "sync", "audit", "exit_rollout", "state"}
 
 
 def gpu_id(device: torch.device) -> str | None:
@@ -58,8 +58,6 @@ class Receiver:
         """
         try:
             name, connection = command["command"], command["connection"]
-            if name not in _COMMANDS:
-                raise Error(f"there is no command {name!r}")
             if name == "close":  # The store may have gone.
                 return self.close() if self._connection == connection else None
             if self._store is None or self._store_of != connection:
@@ -102,6 +100,8 @@ class Receiver:
                 f"it has reshard {__version__} and the trainer {command['release']}; install one "
                 "release in both"
             )
+        if command["command"] not in _COMMANDS:
+            raise Error(f"there is no command {command['command']!r}")
         if command["command"] in ("describe", "record"):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", UserWarning)

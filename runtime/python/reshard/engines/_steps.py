@@ -88,6 +88,9 @@ class Steps:
         # All ranks learn of a loss at once, and none then waits long for a server.
         is_lost = any(fault.is_loss for fault in own.faults)
         self._states, faults = running.finish(fleet.grace if is_lost else fleet.timeout)
+        if command == "sync":  # One whose request was lost may well be there, and can resume.
+            silent: dict[str, Any] = {name: {} for name in fleet.remote if name not in self._states}
+            self._states |= fleet.tell("state", silent).finish(fleet.grace)[0]
         if fleet.local and fleet.local.receiver:
             self._states[fleet.local.name] = [fleet.local.receiver.state()]
         own.faults += faults
@@ -97,7 +100,7 @@ class Steps:
             own.changed |= (
                 may_have_written if now is None else _stamps(now) != _stamps(before[name])
             )
-        return self._agree(own, 3 * fleet.grace if is_lost else None)
+        return self._agree(own, 4 * fleet.grace if is_lost else None)
 
     def resume(self, stamp: str, version: int | None, generates: bool) -> Outcome:
         """Labels the servers that have the weights of `stamp`, even if they stay paused."""
