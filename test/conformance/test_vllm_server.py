@@ -157,6 +157,24 @@ def test_a_colocated_server_sleeps_between_rollouts(url):
     run_ranks(rollouts, 2, url)
 
 
+def in_lockstep(rank, url):
+    model, optimizer = trainer("experts")
+    with ThreadPoolExecutor() as pool:
+        request = pool.submit(serving.complete, url, [[5, 70, 129]], 24)
+        with reshard.connect(model, url, placement="colocated", timeout=100) as executor:
+            assert request.result()[0]["finish_reason"] == "length"
+            for version in range(2):
+                serving.step(model, optimizer)
+                with executor.rollout(version):
+                    assert_serves(url, model, version)
+
+
+def test_data_parallel_experts_connect_while_they_generate_and_sleep(tmp_path):
+    flags = ("-dp", 2, "--api-server-count", 1, "--enable-expert-parallel", "--enable-sleep-mode")
+    with serving.serve_tiny("experts", tmp_path, *BACKEND, *flags) as (url, _):
+        run_ranks(in_lockstep, 2, url, timeout=250)
+
+
 def in_flight(rank, url):
     model, _ = trainer()
     outcomes = {}

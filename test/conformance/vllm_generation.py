@@ -6,9 +6,11 @@ vLLM's processes are forked, so they inherit these replacements.
 import os
 
 import torch
+import torch.distributed as dist
 import vllm_on_cpu  # noqa: F401
 from torch.nn import functional
 from vllm import LLM, _cpu_ops, _custom_ops
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
@@ -89,14 +91,35 @@ def apply_experts(_, layer, x, topk_weights, topk_ids, **__):
     return result
 
 
+def sum_over(communicator, tensor):
+    total = tensor.clone()
+    dist.all_reduce(total, group=communicator.cpu_group)
+    return total
+
+
+def gather_uneven(communicator, given, dim=0, sizes=None):
+    if isinstance(given, list):
+        return [gather_uneven(communicator, each, dim, sizes) for each in given]
+    sizes = sizes or [len(given)] * communicator.world_size
+    whole = given.new_zeros(sum(sizes), *given.shape[1:])
+    whole.split(sizes)[communicator.rank_in_group].copy_(given)
+    return sum_over(communicator, whole)
+
+
+def scatter_uneven(communicator, given, dim=0, sizes=None):
+    sizes = sizes or len(given) // communicator.world_size
+    return sum_over(communicator, given).split(sizes)[communicator.rank_in_group]
+
+
 class Memory:
     """Stands in for vLLM's CUDA allocator: what sleeps becomes NaN, and each call is noted."""
 
     def __init__(self, worker):
-        self.worker, self.calls = worker, []
+        self.worker, self.calls, self.is_asleep = worker, [], False
 
     def suspend(self, discarded):
         self.calls.append(f"sleep {2 if discarded else 1}")
+        self.is_asleep = True
         parameters = self.worker._get_sleep_parameters(self.worker.get_model()).values()
         lost = [each for each in parameters if each.untyped_storage().data_ptr() in discarded]
         for tensor in [*lost, *self.worker.model_runner.kv_caches]:
@@ -104,6 +127,7 @@ class Memory:
 
     def resume(self, tags):
         self.calls.append(f"wake {' '.join(tags)}")
+        self.is_asleep &= "kv_cache" not in tags
 
 
 class Worker(cpu_worker.CPUWorker):
@@ -114,6 +138,10 @@ class Worker(cpu_worker.CPUWorker):
     def load_model(self, **options):
         super().load_model(**options)
         self._sleep_mode_backend = Memory(self)
+
+    def execute_dummy_batch(self, *arguments, **options):
+        assert not self._sleep_mode_backend.is_asleep, "a GPU would have read unmapped memory"
+        return super().execute_dummy_batch(*arguments, **options)
 
     def take_calls(self):
         calls, self._sleep_mode_backend.calls = self._sleep_mode_backend.calls, []
@@ -153,6 +181,7 @@ _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 _cpu_ops.cpu_attn_reshape_and_cache = write_cache
 _cpu_ops.cpu_attention_with_kv_cache = attend
 layer_utils.dispatch_cpu_unquantized_gemm = pack_linear
+CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = gather_uneven, scatter_uneven
 _custom_ops.topk_softmax = route
 UnquantizedFusedMoEMethod.maybe_roundup_sizes = pad_experts
 UnquantizedFusedMoEMethod.process_weights_after_loading = pack_experts
