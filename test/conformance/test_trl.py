@@ -46,9 +46,8 @@ def train_each(rank, checkpoint, cases, common):
 
 
 def check_gaps(gaps):
-    print(gaps)
     for name, steps in gaps.items():
-        assert len(steps) == 3, name
+        assert len(steps) == 4, name
         if name == "unsynced":  # Both sides start from one checkpoint.
             assert steps[0] < 1e-4 and min(steps[1:]) > 1e-2
         else:

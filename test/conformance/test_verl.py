@@ -22,6 +22,8 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "RAY_worker_niceness": "0",
     "RAY_enable_worker_prestart": "0",
+    # At INFO, verl 0.9.1 fails on a message of its own under hybrid_engine=False.
+    "VERL_LOGGING_LEVEL": "WARN",
     # Nothing leaves this host.
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -77,14 +79,15 @@ def check_syncs(syncs, backend, steps, replicas):
     assert all(abs(new - old) > 1e-2 for old, new in itertools.pairwise(logprobs))
 
 
-def test_shared_devices_from_fsdp2(tmp_path):
+def test_shared_devices_from_fsdp2_with_experts(tmp_path):
     settings = ["@actor.strategy=fsdp2", "@actor.fsdp_config.param_offload=True"]
-    check_syncs(run_script("job.py", tmp_path, *SHARED, *settings), "naive", [0, 1, 2], 1)
+    syncs = run_script("job.py", tmp_path, "experts", *SHARED, *settings)
+    check_syncs(syncs, "naive", [0, 1, 2], 1)
 
 
 def test_separate_and_shared_devices_from_fsdp1(tmp_path):
     settings = ["@actor.strategy=fsdp", "@actor.fsdp_config.param_offload=True", ONE_STEP_A_SYNC]
-    syncs = run_script("job.py", tmp_path, *SEPARATE, *settings)
+    syncs = run_script("job.py", tmp_path, "dense", *SEPARATE, *settings)
     check_syncs(syncs, "reshard", [0, 1, 2], 1)
     check_syncs(syncs, "naive", [0], 1)
 
@@ -95,7 +98,8 @@ def test_two_separate_replicas_from_fsdp2_with_lora(tmp_path):
         *("@hybrid_engine=False", "@rollout.tensor_model_parallel_size=1", ONE_STEP_A_SYNC),
         "+@rollout.checkpoint_engine.engine_kwargs.reshard.staging=1MiB",
     ]
-    check_syncs(run_script("job.py", tmp_path, *SEPARATE, *settings), "reshard", [0, 1, 2], 2)
+    syncs = run_script("job.py", tmp_path, "dense", *SEPARATE, *settings)
+    check_syncs(syncs, "reshard", [0, 1, 2], 2)
 
 
 def test_settings_that_a_sync_would_get_wrong_are_refused(tmp_path):

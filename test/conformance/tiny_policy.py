@@ -7,11 +7,32 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 MODELS = Path(__file__).parents[1] / "models"
+SIZES = {
+    "vocab_size": 257,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+    "initializer_range": 0.1,
+    "eos_token_id": 0,
+    "pad_token_id": 0,
+}
+TINY = {
+    "dense": {"model_type": "qwen2"},
+    "experts": {
+        "model_type": "qwen3_moe",
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+    },
+}
 PROMPTS = [f"{a}+{b}=" for a in range(4) for b in range(8)]
 
 
-def save_checkpoint(folder, shape=None):
-    """Random weights, and a tokenizer with a token for each byte. `shape` is one of test/models."""
+def save_checkpoint(folder, model="dense"):
+    """Random weights for one of `TINY` or of test/models, and a token for each byte."""
     alphabet = ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -22,22 +43,12 @@ def save_checkpoint(folder, shape=None):
         pad_token=alphabet[0],
         chat_template="{% for message in messages %}{{ message['content'] }}{% endfor %}",
     ).save_pretrained(folder)
-    config = transformers.Qwen2Config(
-        vocab_size=len(alphabet),
-        hidden_size=128,
-        intermediate_size=192,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        max_position_embeddings=64,
-        initializer_range=0.1,
-        eos_token_id=0,
-        pad_token_id=0,
-    )
-    if shape:
-        config = transformers.AutoConfig.from_pretrained(MODELS / f"{shape}.json")
+    if model in TINY:
+        config = transformers.AutoConfig.for_model(**SIZES, **TINY[model])
+    else:
+        config = transformers.AutoConfig.from_pretrained(MODELS / f"{model}.json")
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
 
 
 def score(text):

@@ -42,6 +42,7 @@ def make_trainer(kind, model, output, lora=None, keywords=(), **settings):
         max_steps=3,
         learning_rate=1e-2,
         per_device_train_batch_size=2,
+        per_device_eval_batch_size=2,
         num_generations=2 * dist.get_world_size(),
         max_completion_length=3,
         logging_steps=1,
@@ -59,6 +60,7 @@ def make_trainer(kind, model, output, lora=None, keywords=(), **settings):
 
 
 def gaps(trainer):
-    """What TRL logs at each step: how far vLLM's log-probabilities are from the trainer's."""
+    """How far vLLM's log-probabilities are from the trainer's: at each step, and after the last."""
     trainer.train()
-    return [entry[GAP] for entry in trainer.state.log_history if GAP in entry]
+    steps = [entry[GAP] for entry in trainer.state.log_history if GAP in entry]
+    return [*steps, trainer.evaluate(trainer.train_dataset.select([0]))[f"eval_{GAP}"]]

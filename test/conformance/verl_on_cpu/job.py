@@ -1,8 +1,8 @@
 """Runs verl's PPO loop on a local Ray, and compares the engines with the trainer after each sync.
 
-usage: job.py FOLDER OVERRIDES...
+usage: job.py FOLDER MODEL OVERRIDES...
 
-FOLDER gets a checkpoint, and results.jsonl. OVERRIDES are those of verl.trainer.main_ppo.
+FOLDER gets results.jsonl, and a checkpoint of MODEL. OVERRIDES are those of verl.trainer.main_ppo.
 """
 
 import json
@@ -127,8 +127,8 @@ def prepare(folder):
     start_local_ray(num_cpus=32, num_gpus=4)
 
 
-def main(folder, *overrides):
-    tiny_policy.save_checkpoint(folder)
+def main(folder, model, *overrides):
+    tiny_policy.save_checkpoint(folder, model)
     prepare(folder)
     main_ppo.run_ppo(configure(folder, overrides), TaskRunner)
 

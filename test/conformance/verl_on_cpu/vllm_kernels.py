@@ -6,6 +6,8 @@ import torch
 from torch.nn import functional
 from vllm import _custom_ops
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.fused_moe import MoEActivation, cpu_fused_moe
 from vllm.v1.worker import cpu_worker
 
 
@@ -62,6 +64,8 @@ torch.ops._C.compute_slot_mapping_kernel_impl = find_slots
 _custom_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 _custom_ops.cpu_attn_reshape_and_cache = write_cache
 _custom_ops.cpu_attention_with_kv_cache = attend
+# vLLM's experts in plain torch would make this layer during a forward, which it forbids.
+cpu_fused_moe._CPU_MOE_ACT_FN[MoEActivation.SILU] = SiluAndMul.forward_native
 layer_utils.dispatch_cpu_unquantized_gemm = (
     plain_linear if os.getenv("PLAIN_LINEAR") else pack_linear
 )
