@@ -48,7 +48,8 @@ def save_checkpoint(folder, model="dense"):
     else:
         config = transformers.AutoConfig.from_pretrained(MODELS / f"{model}.json")
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
+    policy = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    policy.save_pretrained(folder)
 
 
 def score(text):
