@@ -47,6 +47,8 @@ class Receiver:
         self._connection: str | None = None
         self._stamp = self._next_stamp = ""
         self._version: int | None = None
+        # The syncs that have reached its weights. One that is asleep has no stamp to lose.
+        self._updates = 0
         self._store: dist.Store | None = None
         self._store_of: str | None = None
 
@@ -90,6 +92,7 @@ class Receiver:
             "index": self.worker.index,
             "count": self.worker.count,
             "stamp": self._stamp if self.worker.whole else None,
+            "updates": self._updates,
             "version": self._version,
             "awake": not self.worker.asleep,
         }
@@ -243,6 +246,7 @@ class Receiver:
 
     def _after_update(self) -> None:
         self.worker.whole = False
+        self._updates += 1
         self.worker.after_update()
         self.worker.whole, self._stamp = True, self._next_stamp
 

@@ -170,5 +170,5 @@ class Steps:
         return outcome
 
 
-def _stamps(states: list[Reply]) -> list[str | None]:
-    return [state["stamp"] for state in states]
+def _stamps(states: list[Reply]) -> list[tuple[str | None, int]]:
+    return [(state["stamp"], state["updates"]) for state in states]
