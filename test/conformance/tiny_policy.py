@@ -22,10 +22,9 @@ SIZES = {
 TINY = {
     "dense": {"model_type": "qwen2"},
     "experts": {
-        "model_type": "qwen3_moe",
-        "num_experts": 4,
+        "model_type": "mixtral",
+        "num_local_experts": 4,
         "num_experts_per_tok": 2,
-        "moe_intermediate_size": 32,
     },
 }
 PROMPTS = [f"{a}+{b}=" for a in range(4) for b in range(8)]
