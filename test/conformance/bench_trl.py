@@ -1,4 +1,4 @@
-"""Times TRL's own sync against reshard's, in colocate mode on two CPU ranks. See docs/trl.md."""
+"""Times TRL's own sync against reshard's, in colocate mode on two CPU ranks."""
 
 # ruff: noqa: E402
 

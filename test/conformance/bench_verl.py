@@ -1,4 +1,4 @@
-"""Starts verl_on_cpu/bench.py in verl's environment. See docs/verl.md."""
+"""Starts verl_on_cpu/bench.py in verl's environment."""
 
 import json
 import sys

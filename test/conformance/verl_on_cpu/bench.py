@@ -75,7 +75,8 @@ class TaskRunner:
         for name in ("verl", "reshard"):  # reshard's first sync connects too.
             results[name] = extra_memory(manager, name)
             # Sleep leaves NaN, and the engine computes in bfloat16.
-            assert job.compare(manager, manager.replicas[0])["gap"] < 0.25
+            found = job.compare(manager, manager.replicas[0])
+            assert found["gap"] < 0.25, (name, found)
         turns = [{name: timed_sync(manager, name) for name in results} for _ in range(REPEATS)]
         for name, result in results.items():
             seconds = [turn[name] for turn in turns]

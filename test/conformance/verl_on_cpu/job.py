@@ -64,7 +64,8 @@ def trainer_logprobs(worker, tokens):
     (actor,) = worker.worker_dict.values()
     with actor.actor.engine.eval_mode(), torch.no_grad():
         logits = actor.actor.engine.module(torch.tensor([tokens]), use_cache=False).logits
-    return logits[0, len(PROMPT) - 1 : -1].log_softmax(-1)
+    # verl has vLLM mask the tokens that the tokenizer lacks.
+    return logits[0, len(PROMPT) - 1 : -1, : tiny_policy.SIZES["vocab_size"]].log_softmax(-1)
 
 
 def forbid_gathers(_):
