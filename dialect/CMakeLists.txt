@@ -42,8 +42,12 @@ add_library(ReshardDialect STATIC
   Dialect.cpp
   LayoutsIR.cpp
   Ops.cpp
+  Progress.cpp
   Syntax.cpp
-  Verifiers.cpp)
+  verify/Actions.cpp
+  verify/Layouts.cpp
+  verify/Moves.cpp
+  verify/Rounds.cpp)
 target_link_libraries(ReshardDialect PUBLIC ReshardAlgebra ReshardLLVM MLIRIR)
 # Generated boilerplate: optimising it harder only slows the build.
 set_source_files_properties(Dialect.cpp PROPERTIES COMPILE_OPTIONS -O1)

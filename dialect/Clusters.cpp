@@ -123,10 +123,70 @@ private:
   std::vector<std::string> known;
 };
 
-void applySettings(SettingsReader reader, Cluster &cluster) {
+/// docs/clusters.md has the sources. A link runs at the share of its peak that
+/// has been reported for an H100's.
+std::vector<Cluster> presets() {
+  constexpr int64_t gigabyte = 1'000'000'000;
+  Cluster h100 = defaultCluster();
+  h100.chosen = true;
+
+  Cluster h200 = h100;
+  h200.name = "h200x8";
+  h200.deviceMemory = 141 * gigabyte;
+  h200.device.bandwidth = 4800e9;
+
+  Cluster b200 = h100;
+  b200.name = "b200x8";
+  b200.deviceMemory = 180 * gigabyte;
+  b200.device.bandwidth = 8000e9;
+  b200.local.bandwidth = 756e9;
+
+  Cluster rack = b200;
+  rack.name = "gb200x72";
+  rack.ranksPerHost = rack.nicsPerHost = 72;
+  rack.hostMemory = 17'000 * gigabyte;
+
+  Cluster a100 = h100;
+  a100.name = "a100x8";
+  a100.device.bandwidth = 2039e9;
+  a100.pcie.bandwidth = 27e9;
+  a100.local.bandwidth = 252e9;
+  a100.nic.bandwidth = 23e9;
+
+  Cluster ethernet = h100;
+  ethernet.name = "h100x8-ethernet";
+  ethernet.nicsPerHost = 1;
+  ethernet.nic = {11.5e9, 30e-6};
+  return {h100, h200, b200, rack, a100, ethernet};
+}
+
+std::optional<Cluster> presetNamed(llvm::StringRef name) {
+  for (Cluster &cluster : presets())
+    if (name.equals_insensitive(cluster.name))
+      return std::move(cluster);
+  return std::nullopt;
+}
+
+std::string presetNames() {
+  std::vector<std::string> names;
+  for (const Cluster &cluster : presets())
+    names.push_back(cluster.name);
+  return listOf(names, "and");
+}
+
+Cluster readCluster(Settings settings, const std::string &name) {
+  std::optional<Cluster> base = presets().front();
+  if (auto entry = settings.extract("base");
+      entry && !(base = presetNamed(entry.mapped())))
+    refuse("base is '", entry.mapped(), "'; the built-in clusters are ",
+           presetNames());
+  Cluster cluster = *base;
+  cluster.name = name;
+  SettingsReader reader(std::move(settings));
   reader.read("name", cluster.name);
   reader.read("ranks_per_host", cluster.ranksPerHost);
-  cluster.nicsPerHost = cluster.ranksPerHost;
+  if (base->nicsPerHost == base->ranksPerHost)
+    cluster.nicsPerHost = cluster.ranksPerHost;
   reader.read("nics_per_host", cluster.nicsPerHost);
   reader.read("device_memory", cluster.deviceMemory);
   reader.read("host_memory", cluster.hostMemory);
@@ -142,6 +202,7 @@ void applySettings(SettingsReader reader, Cluster &cluster) {
     refuse("nics_per_host is ", cluster.nicsPerHost,
            ", but a rank uses one NIC", "; write at most ranks_per_host, ",
            cluster.ranksPerHost);
+  return cluster;
 }
 
 } // namespace
@@ -164,22 +225,23 @@ Cluster defaultCluster() {
 }
 
 Cluster loadCluster(const std::string &nameOrPath) {
-  Cluster cluster = defaultCluster();
-  cluster.chosen = true;
-  if (nameOrPath == cluster.name)
-    return cluster;
   std::error_code unknown;
-  if (!std::filesystem::exists(nameOrPath, unknown))
-    refuse("cluster ", nameOrPath, " is neither ", cluster.name,
-           " nor a JSON or YAML file");
+  bool exists = std::filesystem::exists(nameOrPath, unknown);
+  // A file takes precedence over any preset but the default.
+  if (std::optional<Cluster> preset = presetNamed(nameOrPath);
+      preset && (nameOrPath == defaultCluster().name ||
+                 !std::filesystem::is_regular_file(nameOrPath, unknown)))
+    return *preset;
+  if (!exists)
+    refuse("cluster ", nameOrPath, " is neither h100x8 nor a JSON or YAML ",
+           "file; the built-in clusters are ", presetNames());
   std::string text = readFile(nameOrPath);
-  cluster.name = std::filesystem::path(nameOrPath).stem().string();
   try {
-    applySettings(SettingsReader(readSettings(text)), cluster);
+    return readCluster(readSettings(text),
+                       std::filesystem::path(nameOrPath).stem().string());
   } catch (const Error &error) {
     refuse(nameOrPath, ": ", error.what());
   }
-  return cluster;
 }
 
 TargetDevice localDevice() {

@@ -9,13 +9,17 @@ def Reshard_Dialect : Dialect {
   let cppNamespace = "::reshard::ir";
   let summary = "The switch of a model's weights between two layouts";
   let description = [{
-    One `reshard.transition` holds three levels, which the passes add in turn:
+    A `reshard.transition` is at one of three levels, each of which adds ops:
 
-    1. **Layouts**: `tensor`, `buffer` and `piece` say where each side keeps
+    1. **`layouts`**: `tensor`, `buffer` and `piece` say where each side keeps
        the model.
-    2. **Moves**: `move` copies a box from one piece to another.
-    3. **Rounds**: a `phase` loops over `pack`, `step` and `unpack`; `enter`
-       and `exit` order the offloads around them.
+    2. **`moves`**: `move` copies a box from one piece to another. Moves get
+       routes, and are grouped into the `stream`s of a `phase`.
+    3. **`rounds`**: a `phase` loops over `pack`, `step` and `unpack`, which
+       replace the routes. `enter` and `exit` order the offloads around them.
+
+    Each op's verifier enforces its constraints. Whether the whole moves the
+    right elements is for `--reshard-check`.
 
     An op stands for a whole family of tensors, with layer and expert as
     dimensions, and for all the ranks that hold the same piece.
@@ -72,6 +76,8 @@ def Reshard_RolloutMemoryAttr : Reshard_ValueAttr<"RolloutMemory",
     "resident, engine or managed">;
 def Reshard_StageAttr : Reshard_ValueAttr<"Stage", "stage", "::reshard::Stage",
     "the last pass that has run">;
+def Reshard_LevelAttr : Reshard_ValueAttr<"Level", "level", "::reshard::Level",
+    "layouts, moves or rounds">;
 def Reshard_CarrierAttr : Reshard_ValueAttr<"Carrier", "carrier",
     "::reshard::Carrier", "send, broadcast or all_gather">;
 

@@ -18,6 +18,11 @@ template <auto last, auto nameOf> Words namesUpTo() {
 
 } // namespace
 
+template <> Words keywords<Level>() {
+  static constexpr std::string_view words[] = {"layouts", "moves", "rounds"};
+  return words;
+}
+
 template <> Words keywords<Stage>() {
   static constexpr std::string_view words[] = {
       "import",         "add_operands", "intersect",        "choose_sources",
@@ -33,8 +38,8 @@ template <> Words keywords<Carrier>() {
 }
 
 template <> Words keywords<Optimization>() {
-  static constexpr std::string_view words[] = {"balance", "relay",
-                                               "collectives", "merge"};
+  static constexpr std::string_view words[] = {
+      "balance", "relay", "collectives", "merge", "pipeline"};
   return words;
 }
 

@@ -8,6 +8,9 @@
 
 namespace reshard {
 
+/// Which kinds of op a transition has.
+enum class Level : uint8_t { Layouts, Moves, Rounds };
+
 /// The passes, in order.
 enum class Stage : uint8_t {
   Import,
@@ -25,10 +28,17 @@ enum class Stage : uint8_t {
 enum class Carrier : uint8_t { Send, Broadcast, AllGather };
 
 /// What `--disable` can turn off.
-enum class Optimization : uint8_t { Balance, Relay, Collectives, Merge };
+enum class Optimization : uint8_t {
+  Balance,
+  Relay,
+  Collectives,
+  Merge,
+  Pipeline
+};
 
 /// The spellings of an enumeration, indexed by its values.
 template <typename Enum> std::span<const std::string_view> keywords();
+template <> std::span<const std::string_view> keywords<Level>();
 template <> std::span<const std::string_view> keywords<Stage>();
 template <> std::span<const std::string_view> keywords<Carrier>();
 template <> std::span<const std::string_view> keywords<Optimization>();

@@ -5,7 +5,9 @@ include "dialect/Dialect.td"
 include "mlir/IR/OpAsmInterface.td"
 
 class Reshard_Op<string mnemonic, list<Trait> traits = []>
-    : Op<Reshard_Dialect, mnemonic, traits>;
+    : Op<Reshard_Dialect, mnemonic, traits> {
+  let hasVerifier = 1;
+}
 
 class Reshard_TopLevelOp<string mnemonic, list<Trait> traits = []>
     : Reshard_Op<mnemonic, [HasParent<"TransitionOp">] # traits>;
@@ -18,23 +20,31 @@ def Reshard_TransitionOp
     : Reshard_Op<"transition", Container # [IsolatedFromAbove]> {
   let summary = "Both layouts, what is asked for, and the work done so far";
   let description = [{
-    The attributes are the flags of `reshard compile`. `after` names the last
-    pass that has run; the pipeline resumes with the next. The body needs one
-    `reshard.mesh` for each side. `version` is that of the format, and is 1 if
-    it is left out; a newer one than this release writes is refused.
+    The attributes are the flags of `reshard compile`, and each goes when the
+    last pass that reads it has run. `pipelined` settles the strategy.
     `replay_scratch` says that each sync ends with a replay, and how many bytes
-    its temporaries take.
+    its temporaries take. `version` is that of the format, and is 1 if it is
+    left out. Versions 1 and 2 say `after` and a pass in place of `level`; the
+    first pass that reads such IR upgrades it.
 
     ```mlir
-    reshard.transition "tiny" ranks 2 after intersect
+    reshard.transition "tiny" ranks 2 level moves version 3
         attributes {staging = 4096} { ... }
     ```
+
+    Constraints:
+    - The body has one `mesh` for each side, and at most one `cluster`.
+    - It has no op of a later level. The default is `layouts`.
+    - It has one `enter` and one `exit`, or neither.
+    - `replicas` are engines of the rollout's mesh.
+    - `version` is no newer than this release's.
   }];
   let arguments = (ins
     StrAttr:$model,
     Reshard_RankAttr:$world_size,
     OptionalAttr<Reshard_StageAttr>:$after,
     DefaultValuedOptionalAttr<Reshard_SizeAttr, "268435456">:$staging,
+    OptionalAttr<BoolAttr>:$pipelined,
     OptionalAttr<StrArrayAttr>:$offloaded,
     UnitAttr:$auto_offload,
     DefaultValuedOptionalAttr<Reshard_RolloutMemoryAttr,
@@ -47,20 +57,25 @@ def Reshard_TransitionOp
     UnitAttr:$gather,
     OptionalAttr<StrArrayAttr>:$disabled,
     OptionalAttr<Reshard_SizeAttr>:$version,
-    OptionalAttr<Reshard_SizeAttr>:$replay_scratch);
+    OptionalAttr<Reshard_SizeAttr>:$replay_scratch,
+    OptionalAttr<Reshard_LevelAttr>:$level,
+    OptionalAttr<DenseI32ArrayAttr>:$replicas);
   let regions = (region SizedRegion<1>:$contents);
   let assemblyFormat = [{
     $model `ranks` $world_size (`after` custom<Bare>($after)^)?
-    (`version` $version^)? attr-dict-with-keyword $contents
+    (`level` custom<Bare>($level)^)? (`version` $version^)?
+    attr-dict-with-keyword $contents
   }];
   let extraClassDeclaration = [{
-    Stage stage() { return getAfter().value_or(Stage::Import); }
+    Level level();
+    bool isPipelined() { return getPipelined().value_or(false); }
+    /// The ranks of the engines that take part, ascending.
+    std::vector<Rank> servedRanks();
     bool enables(Optimization optimization);
     bool offloads(StateKind kind);
     /// What `reshard.cluster` says, or the default.
     Cluster cluster();
   }];
-  let hasVerifier = 1;
   let hasRegionVerifier = 1;
 }
 
@@ -68,6 +83,16 @@ def Reshard_ClusterOp : Reshard_TopLevelOp<"cluster"> {
   let summary = "The machines to plan for; `h100x8` if there is none";
   let description = [{
     Each link is a bandwidth in bytes per second and a latency in seconds.
+
+    ```mlir
+    reshard.cluster "pairs" ranks_per_host 2 nics_per_host 1 memory 1024, 4096
+        peer_memory 0, 0 device [1.0e12, 0.0] pcie [5.0e10, 0.0]
+        local [3.0e11, 1.0e-5] nic [4.0e10, 1.0e-5]
+    ```
+
+    Constraints:
+    - A host has at least one rank and one NIC.
+    - A bandwidth is at least 1, and a latency from 0 to an hour.
   }];
   defvar link = ConfinedAttr<DenseF64ArrayAttr, [DenseArrayCount<2>]>;
   let arguments = (ins
@@ -83,18 +108,21 @@ def Reshard_ClusterOp : Reshard_TopLevelOp<"cluster"> {
     `device` $device `pcie` $pcie `local` $local `nic` $nic attr-dict
   }];
   let extraClassDeclaration = "Cluster describe();";
-  let hasVerifier = 1;
 }
 
 def Reshard_MeshOp : Reshard_TopLevelOp<"mesh"> {
   let summary = "The ranks of one side";
   let description = [{
-    Axes are listed fastest first, and their sizes multiply to the number of
-    ranks. `flat` says that a rank's weights share storage.
+    Axes are listed fastest first. `flat` says that a rank's weights share storage.
 
     ```mlir
     reshard.mesh rollout "vllm:tp=2" ["tp"] [2] on [0-1]
     ```
+
+    Constraints:
+    - The side is `train` or `rollout`.
+    - Each axis has a size, and the sizes multiply to the number of ranks.
+    - The ranks are in the world, and none is listed twice.
   }];
   let arguments = (ins
     Reshard_SideAttr:$side, StrAttr:$label, StrArrayAttr:$axes,
@@ -104,7 +132,6 @@ def Reshard_MeshOp : Reshard_TopLevelOp<"mesh"> {
     (`flat` $flat^)? attr-dict
   }];
   let extraClassDeclaration = "Mesh describe();";
-  let hasVerifier = 1;
 }
 
 def Reshard_TensorOp : Reshard_TopLevelOp<"tensor", [Named]> {
@@ -122,6 +149,12 @@ def Reshard_TensorOp : Reshard_TopLevelOp<"tensor", [Named]> {
     %t = reshard.tensor "layers.{layer}.t" [256, 4] layers 0:2 block_scale of %up
         encoding [1, 32] float8_e4m3fn e8m0
     ```
+
+    Constraints:
+    - Sizes are positive, and the ranges of layers ascend.
+    - Scales and LoRA factors, and only they, name a base. It is defined above,
+      and their shapes go with its own.
+    - Only scales have an encoding.
   }];
   let arguments = (ins
     StrAttr:$label, DenseI64ArrayAttr:$shape,
@@ -142,7 +175,6 @@ def Reshard_TensorOp : Reshard_TopLevelOp<"tensor", [Named]> {
     TensorRole role() { return getRole().value_or(TensorRole::Weight); }
     Encoding encoding() { return getEncoding().value_or(Encoding()); }
   }];
-  let hasVerifier = 1;
 }
 
 def Reshard_BufferOp : Reshard_TopLevelOp<"buffer", [Named]> {
@@ -160,6 +192,12 @@ def Reshard_BufferOp : Reshard_TopLevelOp<"buffer", [Named]> {
     %b = reshard.buffer train "h.{layer}.up" [128, 128] float32 on [0-1]
         layers 0:2
     ```
+
+    Constraints:
+    - `layers` and `experts` each need their placeholder in the name.
+    - The ranks belong to the side. Workspace is one `float32` tensor on the
+      trainer's.
+    - `storage` and `storage_bytes` go together.
   }];
   let arguments = (ins
     Reshard_SideAttr:$side, StrAttr:$label, DenseI64ArrayAttr:$shape,
@@ -186,7 +224,6 @@ def Reshard_BufferOp : Reshard_TopLevelOp<"buffer", [Named]> {
     /// Leaves out the ranks.
     Buffer describe();
   }];
-  let hasVerifier = 1;
 }
 
 def Reshard_PieceOp
@@ -195,8 +232,7 @@ def Reshard_PieceOp
   let description = [{
     By default the piece is on all of the buffer's ranks, starts at element 0,
     is dense and row-major, and keeps its layer and expert numbers. `strides`
-    has four entries: layer, expert, row and column. The box must lie in the
-    tensor, and its elements in the buffer.
+    has four entries: layer, expert, row and column.
 
     `scales` and `lora` name the workspace pieces that quantising or merging a
     train piece reads.
@@ -204,6 +240,11 @@ def Reshard_PieceOp
     ```mlir
     %p = reshard.piece %up layers 0:2 [128:256, 0:128] in %b on [1]
     ```
+
+    Constraints:
+    - The box lies in the tensor, and its elements in the buffer.
+    - The ranks hold the buffer.
+    - `lora` has two pieces, A and B. All operands are defined above.
   }];
   let arguments = (ins
     Reshard_TensorType:$tensor, Reshard_BoxAttr:$box,
@@ -229,7 +270,6 @@ def Reshard_PieceOp
     /// Leaves out every link to another op.
     Piece describe();
   }];
-  let hasVerifier = 1;
 }
 
 def Reshard_PadOp : Reshard_TopLevelOp<"pad"> {
@@ -238,6 +278,9 @@ def Reshard_PadOp : Reshard_TopLevelOp<"pad"> {
     ```mlir
     reshard.pad %embedding 272:768 on [1]
     ```
+
+    Constraints:
+    - The elements lie in a rollout buffer, and the ranks hold it.
   }];
   let arguments = (ins Reshard_BufferType:$buffer, Reshard_RangeAttr:$elements,
                        Reshard_RanksAttr:$ranks);
@@ -252,6 +295,10 @@ def Reshard_StateOp : Reshard_TopLevelOp<"state"> {
     ```mlir
     reshard.state optimizer 1048576 on [0-1]
     ```
+
+    Constraints:
+    - The kind is not `weights`, whose size follows from the buffers.
+    - The ranks are in the world.
   }];
   let arguments = (ins Reshard_StateAttr:$kind, Reshard_SizeAttr:$bytes,
                        Reshard_RanksAttr:$ranks);

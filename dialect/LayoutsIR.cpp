@@ -17,6 +17,11 @@ RangeAttr unlessDefault(Builder &builder, Range range) {
                           : RangeAttr::get(builder.getContext(), range);
 }
 
+/// What the user calls an op, within what they call its origin.
+Location named(StringRef name, Location within) {
+  return NameLoc::get(StringAttr::get(within.getContext(), name), within);
+}
+
 void buildMesh(OpBuilder &builder, Location loc, Side side, const Mesh &mesh) {
   SmallVector<StringRef> axes;
   SmallVector<int32_t> sizes;
@@ -24,8 +29,9 @@ void buildMesh(OpBuilder &builder, Location loc, Side side, const Mesh &mesh) {
     axes.push_back(axis.name);
     sizes.push_back(axis.size);
   }
-  MeshOp::create(builder, loc, side, mesh.label, builder.getStrArrayAttr(axes),
-                 sizes, mesh.ranks, mesh.flatStorage);
+  MeshOp::create(builder, named(mesh.label, loc), side, mesh.label,
+                 builder.getStrArrayAttr(axes), sizes, mesh.ranks,
+                 mesh.flatStorage);
 }
 
 /// Builds each op just before its first use, so that the IR reads tensor by
@@ -52,11 +58,12 @@ public:
       if (layouts.buffers[id].side != Side::Workspace)
         buffer(id);
     for (const Padding &padding : layouts.paddings)
-      PadOp::create(builder, loc, buffer(padding.buffer), padding.elements,
+      PadOp::create(builder, buffer(padding.buffer).getLoc(),
+                    buffer(padding.buffer), padding.elements,
                     ranks(padding.ranks).getValue());
     for (const TrainState &state : layouts.states)
-      StateOp::create(builder, loc, state.kind, state.bytes,
-                      ranks(state.ranks).getValue());
+      StateOp::create(builder, named(layouts.train.label, loc), state.kind,
+                      state.bytes, ranks(state.ranks).getValue());
   }
 
 private:
@@ -69,9 +76,13 @@ private:
   }
 
   BufferOp buffer(Id id) {
+    const Buffer &plain = layouts.buffers[id];
+    const Mesh &mesh =
+        plain.side == Side::Train ? layouts.train : layouts.rollout;
     if (!buffers[id])
-      buffers[id] = buildBuffer(builder, loc, layouts.buffers[id],
-                                ranks(layouts.buffers[id].ranks));
+      buffers[id] =
+          buildBuffer(builder, named(plain.name, named(mesh.label, loc)), plain,
+                      ranks(plain.ranks));
     return buffers[id];
   }
 
@@ -84,8 +95,8 @@ private:
     for (Range run : plain.layers)
       ends.append({run.lo, run.hi});
     return tensors[id] = TensorOp::create(
-               builder, loc, builder.getType<TensorType>(), plain.name,
-               plain.shape,
+               builder, named(plain.name, loc), builder.getType<TensorType>(),
+               plain.name, plain.shape,
                plain.layers == std::vector{Range{}}
                    ? nullptr
                    : builder.getDenseI64ArrayAttr(ends),
@@ -115,9 +126,12 @@ TransitionOp buildTransition(OpBuilder &builder, Location loc,
   auto transition = TransitionOp::create(
       builder, loc, TypeRange(), ValueRange(), ArrayRef<NamedAttribute>());
   transition.setVersion(planFormatVersion);
+  transition.setLevel(Level::Layouts);
   transition.setModel(layouts.model);
   transition.setWorldSize(layouts.worldSize);
   transition.setReplayScratch(layouts.replayScratch);
+  if (!layouts.replicas.empty())
+    transition.setReplicas(ArrayRef(layouts.replicas));
   OpBuilder body =
       OpBuilder::atBlockEnd(&transition.getContents().emplaceBlock());
   buildMesh(body, loc, Side::Train, layouts.train);
@@ -190,6 +204,9 @@ LayoutsReader::LayoutsReader(TransitionOp transition) {
   layouts.model = transition.getModel().str();
   layouts.worldSize = transition.getWorldSize();
   layouts.replayScratch = transition.getReplayScratch();
+  layouts.replicas =
+      transition.getReplicas().value_or(ArrayRef<int32_t>()).vec();
+  makeSet(layouts.replicas);
   for (Operation &op : *transition.getBody()) {
     if (auto piece = dyn_cast<PieceOp>(op)) {
       read(piece);

@@ -7,7 +7,8 @@
 
 namespace reshard::ir {
 
-/// Creates a transition with `layouts` and default options.
+/// Creates a transition with `layouts` and default options. Its ops are located
+/// by their names, within `loc`.
 TransitionOp buildTransition(mlir::OpBuilder &builder, mlir::Location loc,
                              const Layouts &layouts);
 

@@ -3,6 +3,7 @@
 #include "dialect/Clusters.h"
 #include "dialect/Dialect.h"
 #include "dialect/LayoutAlgebra.h"
+#include "runtime/plan/Mesh.h"
 #include "runtime/plan/Slices.h"
 
 using namespace mlir;
@@ -24,6 +25,21 @@ std::string shortName(StringRef name) {
 }
 
 } // namespace
+
+Level TransitionOp::level() {
+  Stage after = getAfter().value_or(Stage::Import);
+  if (after < Stage::Intersect)
+    return getLevel().value_or(Level::Layouts);
+  return after < Stage::AssignStaging ? Level::Moves : Level::Rounds;
+}
+
+std::vector<Rank> TransitionOp::servedRanks() {
+  auto rollout = llvm::find_if(getOps<MeshOp>(), [](MeshOp mesh) {
+    return mesh.getSide() == Side::Rollout;
+  });
+  return ranksOfEngines((*rollout).describe(),
+                        getReplicas().value_or(ArrayRef<int32_t>()));
+}
 
 bool TransitionOp::enables(Optimization optimization) {
   return !lists(getDisabledAttr(), keywordOf(optimization));

@@ -2,6 +2,7 @@
 
 #include "dialect/LayoutAlgebra.h"
 #include "dialect/LayoutsIR.h"
+#include "passes/Stages.h"
 #include "runtime/plan/Error.h"
 
 using namespace mlir;
@@ -29,9 +30,16 @@ public:
     }
   }
 
+  bool lacksOperands(PieceOp piece) {
+    BufferOp buffer = piece.bufferOp();
+    return !derived.empty() && buffer.getSide() == Side::Train &&
+           isCastable(buffer.getDtype()) && !piece.getScales() &&
+           piece.getLora().empty() &&
+           (find(piece, TensorRole::BlockScale) ||
+            find(piece, TensorRole::LoraA) || find(piece, TensorRole::LoraB));
+  }
+
   void addTo(PieceOp piece) {
-    if (!isCastable(piece.bufferOp().getDtype()))
-      return;
     Box box = piece.getBox();
     if (TensorOp scales = find(piece, TensorRole::BlockScale))
       piece.getScalesMutable().assign(
@@ -99,7 +107,7 @@ private:
 void addOperands(TransitionOp transition) {
   OperandBuilder builder(transition);
   for (PieceOp piece : llvm::to_vector(transition.getOps<PieceOp>()))
-    if (piece.bufferOp().getSide() == Side::Train)
+    if (builder.lacksOperands(piece))
       builder.addTo(piece);
 }
 
@@ -111,4 +119,13 @@ struct AddOperands : impl::AddOperandsBase<AddOperands> {
 };
 
 } // namespace
+
+PieceOp findLackingOperands(TransitionOp transition) {
+  OperandBuilder builder(transition);
+  for (PieceOp piece : transition.getOps<PieceOp>())
+    if (builder.lacksOperands(piece))
+      return piece;
+  return nullptr;
+}
+
 } // namespace reshard::ir

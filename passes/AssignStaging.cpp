@@ -1,8 +1,10 @@
 #include "passes/Passes.h"
 
+#include "passes/Stages.h"
+#include "passes/support/PipelineLayout.h"
 #include "passes/support/Routing.h"
+#include "passes/support/StagingLayout.h"
 #include "passes/support/Topology.h"
-#include "runtime/plan/Error.h"
 
 #include <ranges>
 
@@ -17,9 +19,6 @@ namespace {
 
 /// NCCL has been seen to hang on groups of a few thousand calls.
 constexpr int maxCallsPerStep = 256;
-
-/// A byte reaches its relay, then crosses hosts, then spreads inside them.
-enum Hop : uint8_t { ToRelay, AcrossHosts, InsideHost, NumHops };
 
 /// A rank, and where a window lies on it.
 using Place = std::pair<Rank, int64_t>;
@@ -73,76 +72,51 @@ std::vector<std::vector<PendingSend>> boundCalls(ArrayRef<PendingSend> sends) {
   return steps;
 }
 
+int64_t windowOf(StreamOp stream) { return *stream.getWindow(); }
+
 class RoundBuilder {
 public:
-  RoundBuilder(const Cluster &cluster, int32_t worldSize, PhaseOp phase)
-      : cluster(cluster), loc(phase.getLoc()),
+  RoundBuilder(const Cluster &cluster, Trees &trees, TransitionOp transition,
+               PhaseOp phase)
+      : cluster(cluster), trees(trees), loc(phase.getLoc()),
         builder(OpBuilder::atBlockEnd(phase.getBody())),
         streams(phase.getOps<StreamOp>()),
         routes(llvm::map_to_vector(streams, routeOf)),
-        layout(cluster, worldSize, routes,
+        layout(cluster, transition.getWorldSize(), routes,
                llvm::map_to_vector(streams, windowOf)) {}
 
   void build() {
     for (auto [stream, route, window] :
          llvm::zip(streams, routes, layout.windows)) {
       if (route.from) {
-        PackOp::create(builder, loc, stream, *route.from, window.atOrigin);
+        PackOp::create(builder, stream.getLoc(), stream, *route.from,
+                       window.atOrigin);
         addSends(stream, route, window);
       } else {
-        PackOp::create(builder, loc, stream, asArray(route.to),
+        PackOp::create(builder, stream.getLoc(), stream, asArray(route.to),
                        compact(window.atTargets));
       }
     }
     for (Hop hop : {ToRelay, AcrossHosts, InsideHost})
       buildSteps(hop);
     for (auto [stream, window] : llvm::zip(streams, layout.windows))
-      UnpackOp::create(builder, loc, stream, stream.lead().getToAttr(),
+      UnpackOp::create(builder, stream.getLoc(), stream,
+                       stream.lead().getToAttr(),
                        builder.getDenseI64ArrayAttr(compact(window.atTargets)));
   }
 
 private:
-  static int64_t windowOf(StreamOp stream) {
-    if (!stream.getWindow())
-      refuse("after split_rounds, every stream needs a window");
-    return *stream.getWindow();
-  }
-
   void addSends(StreamOp stream, const Route &route, const Window &window) {
-    Place origin{*route.from, window.atOrigin};
-    Place relay = route.via ? Place{*route.via, window.atRelay} : origin;
-    auto send = [&](Hop hop, Place from, ArrayRef<Place> to) {
-      PendingSend pending{stream, from, {}};
-      llvm::copy_if(to, std::back_inserter(pending.to), [&](Place place) {
-        return place != from && place != origin;
-      });
-      if (!pending.to.empty())
-        sends[hop].push_back(std::move(pending));
+    auto send = [&](Hop hop, Rank from, Ranks to) {
+      PendingSend &pending = sends[hop].emplace_back(
+          PendingSend{stream, {from, window.offsetOn(route, from)}, {}});
+      for (Rank rank : to)
+        pending.to.emplace_back(rank, window.offsetOn(route, rank));
     };
-    send(ToRelay, origin, relay);
-    if (route.carrier != Carrier::Send)
-      return;
-
-    SmallVector<Place> targets;
-    for (auto [rank, offset] : llvm::zip(route.to, window.atTargets))
-      targets.emplace_back(rank, offset);
-    if (!route.via)
-      return send(ToRelay, origin, targets);
-
-    // Each host has one rank that takes the window in and passes it on.
-    SmallVector<Place> entries;
-    ArrayRef<Place> rest = targets;
-    for (Ranks host : splitByHost(cluster, route.to)) {
-      ArrayRef<Place> mates = rest.take_front(host.size());
-      rest = rest.drop_front(host.size());
-      Place entry = mates[relay.first % mates.size()];
-      for (Place holder : {origin, relay})
-        if (cluster.hostOf(holder.first) == cluster.hostOf(host.front()))
-          entry = holder;
-      entries.push_back(entry);
-      send(InsideHost, entry, mates);
-    }
-    send(AcrossHosts, relay, entries);
+    if (route.carrier == Carrier::Send)
+      trees.forEachSend(route, send);
+    else if (route.via != route.from)
+      send(ToRelay, *route.from, {&*route.via, 1});
   }
 
   void buildSteps(Hop hop) {
@@ -153,8 +127,8 @@ private:
           OpBuilder::atBlockEnd(&step.getContents().emplaceBlock());
       for (const PendingSend &send : list)
         SendOp::create(
-            body, loc, send.stream, send.from.first, send.from.second,
-            llvm::to_vector(llvm::make_first_range(send.to)),
+            body, send.stream.getLoc(), send.stream, send.from.first,
+            send.from.second, llvm::to_vector(llvm::make_first_range(send.to)),
             compact(llvm::to_vector(llvm::make_second_range(send.to))));
     }
     OpBuilder body = OpBuilder::atBlockEnd(step.getBody());
@@ -186,6 +160,8 @@ private:
   }
 
   const Cluster &cluster;
+  Trees &trees;
+
   Location loc;
   OpBuilder builder;
   SmallVector<StreamOp> streams;
@@ -194,11 +170,49 @@ private:
   std::array<std::vector<PendingSend>, NumHops> sends;
 };
 
+void buildPipelinedRound(const Cluster &cluster, int32_t worldSize,
+                         PhaseOp phase) {
+  auto streams = llvm::to_vector(phase.getOps<StreamOp>());
+  auto routes = llvm::map_to_vector(streams, routeOf);
+  auto windows = llvm::map_to_vector(streams, windowOf);
+  PipelineLayout layout(cluster, worldSize, routes, windows);
+  OpBuilder builder = OpBuilder::atBlockEnd(phase.getBody());
+  for (auto [index, stream] : llvm::enumerate(streams)) {
+    const Route &route = routes[index];
+    PackOp::create(builder, stream.getLoc(), stream,
+                   route.from ? ArrayRef(*route.from) : asArray(route.to),
+                   layout.packOffset(index));
+  }
+  // A step that is empty has no later one that depends on an earlier.
+  for (const std::vector<Forwarding> &forwards : layout.forwards()) {
+    if (forwards.empty())
+      continue;
+    auto step = StepOp::create(builder, phase.getLoc());
+    OpBuilder body = OpBuilder::atBlockEnd(&step.getContents().emplaceBlock());
+    for (const auto &[from, offset, bytes, to] : forwards)
+      ForwardOp::create(body, phase.getLoc(), bytes, from, offset,
+                        llvm::to_vector(llvm::make_first_range(to)),
+                        compact(llvm::to_vector(llvm::make_second_range(to))));
+  }
+  for (auto [index, stream] : llvm::enumerate(streams))
+    UnpackOp::create(builder, stream.getLoc(), stream,
+                     stream.lead().getToAttr(),
+                     builder.getDenseI64ArrayAttr(layout.unpackOffsets(index)));
+}
+
+} // namespace
+
 void assignStaging(TransitionOp transition) {
   Cluster cluster = transition.cluster();
+  Trees trees(cluster);
   for (PhaseOp phase : transition.getOps<PhaseOp>())
-    RoundBuilder(cluster, transition.getWorldSize(), phase).build();
+    if (phase.getPipelined())
+      buildPipelinedRound(cluster, transition.getWorldSize(), phase);
+    else
+      RoundBuilder(cluster, trees, transition, phase).build();
 }
+
+namespace {
 
 struct AssignStaging : impl::AssignStagingBase<AssignStaging> {
   void runOnOperation() override {

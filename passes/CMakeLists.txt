@@ -6,15 +6,20 @@ add_library(ReshardCheck STATIC
   check/Checker.cpp
   check/Deliveries.cpp
   check/ExactCover.cpp
+  check/ForwardTrace.cpp
   check/Lifetimes.cpp
   check/MemoryModel.cpp
   check/StagingTrace.cpp)
 target_link_libraries(ReshardCheck PUBLIC ReshardAlgebra)
 
 add_library(ReshardCost STATIC
+  cost/Copies.cpp
+  cost/Links.cpp
   cost/LowerBound.cpp
   cost/Simulator.cpp
-  cost/Traffic.cpp)
+  cost/Traffic.cpp
+  cost/Wire.cpp
+  support/Topology.cpp)
 target_link_libraries(ReshardCost PUBLIC ReshardCheck)
 
 reshard_tablegen(Passes.h.inc Passes.td -gen-pass-decls -name Reshard)
@@ -23,6 +28,7 @@ add_library(ReshardPasses STATIC
   Passes.h.inc
   AddOperands.cpp
   AssignStaging.cpp
+  Check.cpp
   ChooseSources.cpp
   Compiler.cpp
   Export.cpp
@@ -34,11 +40,16 @@ add_library(ReshardPasses STATIC
   Schedule.cpp
   SplitRounds.cpp
   support/Balancer.cpp
+  support/Entries.cpp
+  support/Groups.cpp
+  support/PipelineLayout.cpp
   support/Relayed.cpp
+  support/Relays.cpp
+  support/Route.cpp
   support/Routing.cpp
   support/StagingLayout.cpp
-  support/SwitchOrder.cpp
-  support/Topology.cpp)
+  support/Strategy.cpp
+  support/SwitchOrder.cpp)
 target_link_libraries(ReshardPasses
-  PUBLIC ReshardCheck ReshardDialect MLIRPass
+  PUBLIC ReshardCost ReshardDialect MLIRPass
   PRIVATE MLIRParser)

@@ -1,6 +1,8 @@
 #include "passes/Passes.h"
 
+#include "passes/Stages.h"
 #include "passes/support/Routing.h"
+#include "passes/support/Strategy.h"
 #include "passes/support/Topology.h"
 
 using namespace mlir;
@@ -19,8 +21,8 @@ struct Supply {
   RanksAttr local;
   /// Targets served by a holder on their own host.
   SmallVector<std::pair<Rank, RanksAttr>> near;
-  /// The rest.
-  RanksAttr far;
+  /// Targets on other hosts, each with the holders that share serving them.
+  SmallVector<std::pair<RanksAttr, RanksAttr>> far;
 };
 
 class SourceChooser {
@@ -28,14 +30,15 @@ public:
   explicit SourceChooser(TransitionOp transition)
       : transition(transition), cluster(transition.cluster()),
         balances(transition.enables(Optimization::Balance)),
+        pipelined(transition.isPipelined()),
         sentNearby(transition.getWorldSize()) {}
 
   void run() {
-    auto moves = llvm::to_vector(transition.getOps<MoveOp>());
+    SmallVector<MoveOp> moves = unroutedMoves(transition);
     for (MoveOp move : moves)
       supplyOf(move).bytes += move.bytes();
     for (auto &[sets, supply] : supplies)
-      solve(sets.first.getValue(), sets.second, supply);
+      solve(sets.first, sets.second, supply);
     for (MoveOp move : moves)
       apply(supplyOf(move), move);
     leveller.run([](MoveOp part, Rank rank, RanksAttr) { part.setFrom(rank); });
@@ -51,11 +54,14 @@ private:
                          : RanksAttr::get(transition.getContext(), ranks);
   }
 
-  void solve(Ranks holders, RanksAttr to, Supply &supply) {
+  void solve(RanksAttr holdersAttr, RanksAttr to, Supply &supply) {
+    Ranks holders = holdersAttr.getValue();
     // A lone holder serves everyone, itself included, with one stream.
     if (holders.size() == 1) {
-      (std::ranges::equal(holders, to.getValue()) ? supply.local : supply.far) =
-          to;
+      if (holdersAttr == to)
+        supply.local = to;
+      else
+        supply.far.emplace_back(holdersAttr, to);
       return;
     }
     SmallVector<Rank> local;
@@ -69,15 +75,23 @@ private:
       else
         far.push_back(rank);
     }
-    // Serving a few targets apart would give each source its own group to
-    // spread over, and every group costs a communicator.
-    if (transition.enables(Optimization::Relay) &&
-        (local.size() + near.size()) * 8 <= to.getValue().size()) {
-      supply.far = to;
+    if (pipelined && balances && !far.empty() &&
+        far.size() < to.getValue().size()) {
+      divideAmongHomes(holders, to.getValue(), far, supply);
+      for (SmallVector<Rank> *ranks : {&local, &near})
+        llvm::erase_if(*ranks, [&](Rank rank) {
+          return onHostOf(cluster, holders, rank).size() == 1;
+        });
+    } else if (transition.enables(Optimization::Relay) &&
+               (local.size() + near.size()) * 8 <= to.getValue().size()) {
+      // Serving a few targets apart would give each source its own group to
+      // spread over, and every group costs a communicator.
+      supply.far.emplace_back(holdersAttr, to);
       return;
+    } else if (!far.empty()) {
+      supply.far.emplace_back(holdersAttr, attrOf(far));
     }
     supply.local = attrOf(local);
-    supply.far = attrOf(far);
 
     std::map<Rank, SmallVector<Rank>> served;
     for (Rank rank : near) {
@@ -90,9 +104,37 @@ private:
       supply.near.emplace_back(holder, attrOf(ranks));
   }
 
+  /// A home is a host with both holders and targets. Each serves a share of the
+  /// other hosts, so that copies of the trainer work side by side. A home's
+  /// only holder serves it with the same stream.
+  void divideAmongHomes(Ranks holders, Ranks to, Ranks far, Supply &supply) {
+    std::vector<Ranks> homes = splitByHost(cluster, holders);
+    std::erase_if(homes, [&](Ranks home) {
+      return onHostOf(cluster, to, home.front()).empty();
+    });
+    std::vector<Ranks> others = splitByHost(cluster, far);
+    // Homes take turns, if there are more of them than other hosts.
+    size_t turn = others.size() < homes.size() ? turns++ : 0;
+    for (size_t index = 0; index < homes.size(); ++index) {
+      Ranks home = homes[(index + turn) % homes.size()];
+      std::vector<Rank> ranks;
+      if (home.size() == 1)
+        llvm::append_range(ranks, onHostOf(cluster, to, home.front()));
+      for (size_t i = index * others.size() / homes.size();
+           i < (index + 1) * others.size() / homes.size(); ++i)
+        llvm::append_range(ranks, others[i]);
+      makeSet(ranks);
+      if (!ranks.empty())
+        supply.far.emplace_back(attrOf({home.data(), home.size()}),
+                                attrOf(ranks));
+    }
+  }
+
   void apply(const Supply &supply, MoveOp move) {
+    size_t left =
+        (supply.local ? 1 : 0) + supply.near.size() + supply.far.size();
     auto partFor = [&](RanksAttr to) {
-      MoveOp part = cloneMove(move);
+      MoveOp part = --left == 0 ? move : cloneMove(move);
       part.setToAttr(to);
       return part;
     };
@@ -100,24 +142,26 @@ private:
       partFor(supply.local).setLocal(true);
     for (auto [holder, to] : supply.near)
       partFor(to).setFrom(holder);
-    if (!supply.far)
-      return move.erase();
-
-    move.setToAttr(supply.far);
-    RanksAttr holders = move.sourceOp().holders();
-    if (balances && holders.getValue().size() > 1)
-      leveller.add(move, holders);
-    else
-      move.setFrom(holders.getValue().front());
+    for (auto [holders, to] : supply.far)
+      if (holders == to && to.getValue().size() == 1)
+        partFor(to).setLocal(true);
+      else if (balances && holders.getValue().size() > 1)
+        leveller.add(partFor(to), holders);
+      else
+        partFor(to).setFrom(holders.getValue().front());
   }
 
   TransitionOp transition;
   Cluster cluster;
   bool balances;
+  bool pipelined;
+  size_t turns = 0;
   llvm::MapVector<std::pair<RanksAttr, RanksAttr>, Supply> supplies;
   std::vector<int64_t> sentNearby;
   MoveLeveller leveller;
 };
+
+} // namespace
 
 void chooseSources(TransitionOp transition) {
   if (transition.getGather())
@@ -126,9 +170,15 @@ void chooseSources(TransitionOp transition) {
     SourceChooser(transition).run();
 }
 
+namespace {
+
 struct ChooseSources : impl::ChooseSourcesBase<ChooseSources> {
   void runOnOperation() override {
-    if (failed(runStage(getOperation(), Stage::ChooseSources, chooseSources)))
+    auto lower = [](TransitionOp transition) {
+      chooseStrategy(transition);
+      chooseSources(transition);
+    };
+    if (failed(runStage(getOperation(), Stage::ChooseSources, lower)))
       signalPassFailure();
   }
 };

@@ -1,9 +1,9 @@
 #include "passes/Compiler.h"
 
 #include "dialect/LayoutsIR.h"
+#include "dialect/Progress.h"
 #include "passes/Export.h"
 #include "passes/Passes.h"
-#include "passes/check/Checker.h"
 #include "runtime/plan/Error.h"
 #include "runtime/plan/Validate.h"
 
@@ -37,10 +37,11 @@ public:
     apply(options);
   }
 
-  std::string print() {
+  std::string print(bool withLocations) {
     std::string text;
     llvm::raw_string_ostream out(text);
-    transition->print(out, OpPrintingFlags().useLocalScope());
+    transition->print(
+        out, OpPrintingFlags().useLocalScope().enableDebugInfo(withLocations));
     return text + "\n";
   }
 
@@ -52,6 +53,11 @@ public:
     if (failed(manager.run(*module)))
       refuse(problem);
     return ir::exportPlan(transition);
+  }
+
+  void check(const Plan &plan) {
+    if (failed(ir::reportFindings(transition, plan)))
+      refuse(problem);
   }
 
 private:
@@ -67,7 +73,8 @@ private:
 
   void load(const Layouts &layouts) {
     validate(layouts);
-    module = ModuleOp::create(UnknownLoc::get(&context));
+    module = ModuleOp::create(
+        NameLoc::get(StringAttr::get(&context, layouts.model)));
     OpBuilder builder = OpBuilder::atBlockEnd(module->getBody());
     transition = ir::buildTransition(builder, module->getLoc(), layouts);
   }
@@ -81,15 +88,16 @@ private:
     if (!llvm::hasSingleElement(transitions))
       refuse(source.fileName, " must hold exactly one reshard.transition");
     transition = *transitions.begin();
+    ir::upgrade(transition);
   }
 
   /// An option that a pass already run has read must not be lost, or half
   /// obeyed.
   template <typename Value>
   bool isSet(const Value &option, const char *flag, Stage reader) {
-    if (option && transition.stage() >= reader)
+    if (option && ir::progressOf(transition) >= reader)
       refuse(flag, " comes too late for IR that is after ",
-             keywordOf(transition.stage()), "; give it before ",
+             keywordOf(ir::progressOf(transition)), "; give it before ",
              keywordOf(reader));
     return static_cast<bool>(option);
   }
@@ -100,10 +108,21 @@ private:
     return option && isSet(*option != present, flag, reader);
   }
 
+  void chooseEngines(std::vector<int32_t> replicas) {
+    transition.removeReplicasAttr();
+    size_t all = transition.servedRanks().size();
+    makeSet(replicas);
+    transition.setReplicas(ArrayRef(replicas));
+    if (transition.servedRanks().size() == all)
+      transition.removeReplicasAttr();
+  }
+
   void apply(const CompileOptions &options) {
     if (changes(options.staging, transition.getStaging(), "--staging",
                 Stage::Schedule))
       transition.setStaging(options.staging);
+    if (isSet(options.replicas, "--replicas", Stage::Intersect))
+      chooseEngines(*options.replicas);
     if (options.cluster)
       ir::setCluster(transition, *options.cluster);
     if (isSet(options.gather, "--strategy", Stage::ChooseSources))
@@ -145,13 +164,39 @@ private:
 
 } // namespace
 
-std::string emitIR(const CompileInput &input, const CompileOptions &options) {
-  return Compilation(input, options).print();
+CompileOptions optionsOf(const Plan &plan) {
+  const MemoryPlan &memory = plan.memory;
+  CompileOptions options{.staging = plan.stagingLimit,
+                         .offload = std::vector<StateKind>(),
+                         .rolloutMemory = memory.rollout,
+                         .kvCache = memory.kvCache,
+                         .reserve = memory.reserve,
+                         .device = memory.device,
+                         .deviceMemory = memory.deviceLimit,
+                         .hostMemory = memory.hostLimit};
+  if (plan.cluster.chosen)
+    options.cluster = plan.cluster;
+  for (Action action : memory.exit)
+    if (action.kind != ActionKind::Sleep)
+      options.offload->push_back(action.state);
+  options.autoOffload = std::ranges::any_of(memory.enter, &Action::stays);
+  return options;
+}
+
+std::string emitIR(const CompileInput &input, const CompileOptions &options,
+                   bool withLocations) {
+  return Compilation(input, options).print(withLocations);
+}
+
+Plan compileUnchecked(const CompileInput &input,
+                      const CompileOptions &options) {
+  return Compilation(input, options).lower();
 }
 
 Plan compile(const CompileInput &input, const CompileOptions &options) {
-  Plan plan = Compilation(input, options).lower();
-  checkPlan(plan);
+  Compilation compilation(input, options);
+  Plan plan = compilation.lower();
+  compilation.check(plan);
   return plan;
 }
 

@@ -36,13 +36,22 @@ struct CompileOptions {
   std::optional<std::vector<StateKind>> trainState;
   std::optional<bool> gather;
   std::optional<std::vector<Optimization>> disabled;
+  /// The engines to serve; empty for all.
+  std::optional<std::vector<int32_t>> replicas;
 };
 
+/// What a plan says of how it was compiled. Its strategy is not among that.
+CompileOptions optionsOf(const Plan &plan);
+
 /// The IR before any pass.
-std::string emitIR(const CompileInput &input, const CompileOptions &options);
+std::string emitIR(const CompileInput &input, const CompileOptions &options,
+                   bool withLocations = false);
 
 /// Runs the passes that have not run yet, exports the plan and checks it.
 Plan compile(const CompileInput &input, const CompileOptions &options);
+
+/// The same without the checker, for a plan that is only to be timed.
+Plan compileUnchecked(const CompileInput &input, const CompileOptions &options);
 
 } // namespace reshard
 

@@ -2,7 +2,7 @@
 
 #include "dialect/LayoutsIR.h"
 #include "passes/support/Relayed.h"
-#include "passes/support/StagingLayout.h"
+
 #include "runtime/plan/Error.h"
 #include "runtime/plan/Validate.h"
 
@@ -16,7 +16,8 @@ namespace {
 Action actionOf(Operation &op) {
   return llvm::TypeSwitch<Operation &, Action>(op)
       .Case([](OffloadOp op) {
-        return Action{ActionKind::Offload, op.getKind()};
+        return Action{ActionKind::Offload, op.getKind(),
+                      op.getStays().value_or(0)};
       })
       .Case([](ReleaseOp op) {
         return Action{ActionKind::Release, op.getKind()};
@@ -66,7 +67,7 @@ public:
     if (transition.getDevice())
       plan.memory.device = fromKeyword<TargetDevice>(*transition.getDevice());
     plan.stagingLimit = transition.getStaging();
-    plan.slots = stagingSlots;
+
     for (auto [ranks, end] : sharedReach)
       for (Rank rank : ranks.getValue())
         extend(rank, end);
@@ -129,6 +130,12 @@ private:
         step.sends.push_back(
             {stream, send.getFrom(), send.getOffset(),
              place(send.getRanksAttr(), send.getOffsets(), window)});
+      } else if (auto forward = dyn_cast<ForwardOp>(transfer)) {
+        extend(forward.getFrom(), forward.getOffset() + forward.getBytes());
+        step.forwards.push_back(
+            {forward.getFrom(), forward.getOffset(), forward.getBytes(),
+             place(forward.getRanksAttr(), forward.getOffsets(),
+                   forward.getBytes())});
       } else if (auto broadcast = dyn_cast<BroadcastOp>(transfer)) {
         step.collectives.push_back(collective(
             CollectiveKind::Broadcast, broadcast, broadcast.getRoot(), 1));
@@ -148,7 +155,9 @@ private:
   }
 
   Phase read(PhaseOp op) {
-    Phase phase{.rounds = *op.getRounds(), .waits = op.getWaits()};
+    Phase phase{.rounds = *op.getRounds(),
+                .waits = op.getWaits(),
+                .pipelined = op.getPipelined()};
     for (Value piece : op.getMeasures())
       phase.measures.push_back(reader.idOf(piece));
     for (Operation &child : *op.getBody()) {

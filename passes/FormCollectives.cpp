@@ -1,9 +1,9 @@
 #include "passes/Passes.h"
 
+#include "passes/Stages.h"
 #include "passes/support/Routing.h"
+#include "passes/support/StagingLayout.h"
 #include "passes/support/Topology.h"
-
-#include <bit>
 
 using namespace mlir;
 
@@ -41,7 +41,7 @@ class CollectiveFormer {
 public:
   CollectiveFormer(const Cluster &cluster, int64_t staging, PhaseOp phase)
       : cluster(cluster),
-        slotBytes(std::max<int64_t>(staging / stagingSlots, 1)) {
+        slotBytes(std::max<int64_t>(staging / usualSlots, 1)) {
     for (StreamOp stream : phase.getOps<StreamOp>()) {
       Route route = routeOf(stream);
       if (route.via)
@@ -77,16 +77,16 @@ private:
   }
 
   Carrier cheaperCollective(const Candidate &candidate, Ranks group) const {
-    Link link = spansHosts(cluster, group) ? cluster.nic : cluster.local;
-    double latency = link.latency * std::bit_width(group.size() - 1) *
-                     static_cast<double>(ceilDiv(candidate.total, slotBytes));
-    auto nics = static_cast<double>(
-        std::min<int64_t>(countRails(cluster, group), cluster.nicsPerHost));
-    auto gathered =
-        static_cast<double>((std::ssize(group) - 1) * candidate.widestLane());
-    double gather = latency + gathered / (link.bandwidth * nics);
-    double broadcasts = latency * static_cast<double>(candidate.lanes.size()) +
-                        static_cast<double>(candidate.total) / link.bandwidth;
+    int64_t rounds = ceilDiv(candidate.total, slotBytes);
+    double gather =
+        fastestGather(cluster, group, ceilDiv(candidate.widestLane(), rounds))
+            .seconds;
+    Ring ring(cluster, group);
+    double broadcasts = 0;
+    for (int64_t bytes : llvm::make_second_range(candidate.lanes))
+      broadcasts += ring.cost(CollectiveKind::Broadcast,
+                              static_cast<double>(ceilDiv(bytes, rounds)))
+                        .seconds;
     return gather < broadcasts ? Carrier::AllGather : Carrier::Broadcast;
   }
 
@@ -126,13 +126,18 @@ private:
   int64_t mostReceived = 0;
 };
 
+} // namespace
+
 void formCollectives(TransitionOp transition) {
   if (!transition.enables(Optimization::Collectives))
     return;
   Cluster cluster = transition.cluster();
   for (PhaseOp phase : transition.getOps<PhaseOp>())
-    CollectiveFormer(cluster, transition.getStaging(), phase).run();
+    if (!phase.getPipelined())
+      CollectiveFormer(cluster, transition.getStaging(), phase).run();
 }
+
+namespace {
 
 struct FormCollectives : impl::FormCollectivesBase<FormCollectives> {
   void runOnOperation() override {

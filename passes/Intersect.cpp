@@ -1,6 +1,7 @@
 #include "passes/Passes.h"
 
 #include "dialect/LayoutAlgebra.h"
+#include "passes/Stages.h"
 #include "runtime/plan/Error.h"
 
 #include "llvm/ADT/MapVector.h"
@@ -44,7 +45,8 @@ struct FamilyPieces {
 class MoveBuilder {
 public:
   explicit MoveBuilder(TransitionOp transition)
-      : builder(OpBuilder::atBlockEnd(transition.getBody())) {}
+      : builder(OpBuilder::atBlockEnd(transition.getBody())),
+        served(transition.servedRanks()) {}
 
   void connect(TensorOp tensor, const FamilyPieces &family) {
     // Scales are computed in workspace, unless the trainer has them already.
@@ -67,10 +69,28 @@ public:
         cover(target, overlapping(target));
     }
     for (PieceOp target : family.rollout)
-      cover(target, overlapping(target));
+      if (takersOf(target))
+        cover(target, overlapping(target));
   }
 
 private:
+  /// Null if all the piece's engines are left out.
+  RanksAttr takersOf(PieceOp target) {
+    RanksAttr holders = target.holders();
+    if (target.bufferOp().getSide() != Side::Rollout)
+      return holders;
+    auto [entry, isNew] = takers.try_emplace(holders);
+    if (isNew) {
+      SmallVector<Rank> ranks =
+          llvm::filter_to_vector(holders.getValue(), [&](Rank rank) {
+            return contains(served, rank);
+          });
+      if (!ranks.empty())
+        entry->second = RanksAttr::get(builder.getContext(), ranks);
+    }
+    return entry->second;
+  }
+
   void addMove(PieceOp source, PieceOp target, const Box &box) {
     if (++moves > maxMoves)
       refuse("the layouts overlap in more than ", maxMoves,
@@ -80,7 +100,7 @@ private:
         builder, target.getLoc(), builder.getType<MoveType>(), source, target,
         BoxAttr::get(builder.getContext(), box),
         DTypeAttr::get(builder.getContext(), wireType(source, target)),
-        target.holders(), /*local=*/nullptr, /*from=*/nullptr,
+        takersOf(target), /*local=*/nullptr, /*from=*/nullptr,
         /*via=*/nullptr, /*over=*/nullptr);
   }
 
@@ -112,15 +132,23 @@ private:
       for (const Box &part : carve(missing, source.getBox()))
         addMove(source, target, part);
     if (!missing.empty())
-      refuse("the rollout needs ", target.tensorOp().getLabel().str(), " ",
-             missing.front(), ", which no rank of the trainer holds");
+      throw LocatedError(target.getLoc(), "the rollout needs ",
+                         target.tensorOp().getLabel().str(), " ",
+                         missing.front(),
+                         ", which no rank of the trainer holds");
   }
 
   OpBuilder builder;
+  std::vector<Rank> served;
+  DenseMap<RanksAttr, RanksAttr> takers;
   int64_t moves = 0;
 };
 
 void intersectLayouts(TransitionOp transition) {
+  if (PieceOp piece = findLackingOperands(transition))
+    throw LocatedError(
+        piece.getLoc(), "this piece of ", piece.tensorOp().getLabel().str(),
+        " lacks its scales or LoRA factors; run add_operands before intersect");
   llvm::MapVector<TensorOp, FamilyPieces> families;
   for (PieceOp piece : transition.getOps<PieceOp>())
     families[piece.tensorOp()].on(piece.bufferOp().getSide()).push_back(piece);

@@ -18,8 +18,21 @@ void buildPipeline(mlir::OpPassManager &manager);
 /// Registers every pass and `reshard-pipeline` with the command line.
 void registerPassesAndPipeline();
 
-/// The body of every pass: calls `lower` if `stage` is the next one, does
-/// nothing if it has already run, and reports a refusal as a diagnostic.
+/// A refusal that is about one op, and not the whole transition.
+struct LocatedError : Error {
+  template <typename... Parts>
+  explicit LocatedError(mlir::Location loc, const Parts &...parts)
+      : Error(ErrorKind::Input, concat(parts...)), loc(loc) {}
+
+  mlir::Location loc;
+};
+
+/// Reports what the checker finds in `plan`, at the ops of the transition that
+/// it was exported from.
+mlir::LogicalResult reportFindings(TransitionOp transition, const Plan &plan);
+
+/// The body of every pass that lowers: calls `lower` unless its work has been
+/// done, and reports a refusal as a diagnostic.
 mlir::LogicalResult runStage(TransitionOp transition, Stage stage,
                              void (*lower)(TransitionOp));
 

@@ -1,5 +1,6 @@
 #include "passes/Passes.h"
 
+#include "dialect/Progress.h"
 #include "runtime/plan/Error.h"
 
 #include "mlir/Pass/PassManager.h"
@@ -30,20 +31,40 @@ void registerPassesAndPipeline() {
       "reshard-pipeline", "Run every pass that has not run yet", buildPipeline);
 }
 
+/// The pass before `stage` whose work it cannot do without.
+static Stage neededBy(Stage stage) {
+  switch (stage) {
+  case Stage::AddOperands:
+  case Stage::Intersect:
+    return Stage::Import;
+  case Stage::Schedule:
+    return Stage::ChooseSources;
+  case Stage::SplitRounds:
+    return Stage::Schedule;
+  default:
+    return static_cast<Stage>(static_cast<int>(stage) - 1);
+  }
+}
+
 LogicalResult runStage(TransitionOp transition, Stage stage,
                        void (*lower)(TransitionOp)) {
-  if (transition.stage() >= stage)
-    return success();
+  upgrade(transition);
+  Stage progress = progressOf(transition);
   try {
-    auto previous = static_cast<Stage>(static_cast<int>(stage) - 1);
-    if (transition.stage() != previous)
-      refuse(keywordOf(stage), " runs after ", keywordOf(previous),
-             ", but this transition is after ", keywordOf(transition.stage()));
-    lower(transition);
+    if (progress < neededBy(stage))
+      refuse(keywordOf(stage), " needs the work of ",
+             keywordOf(neededBy(stage)), ", which this transition at level ",
+             keywordOf(transition.level()),
+             " lacks; run the passes in order, as --reshard-pipeline does");
+    if (progress < stage)
+      lower(transition);
+  } catch (const LocatedError &error) {
+    return emitError(error.loc) << error.what();
   } catch (const Error &error) {
     return emitError(transition.getLoc()) << error.what();
   }
-  transition.setAfter(stage);
+  if (progress <= stage)
+    advance(transition, stage);
   return success();
 }
 

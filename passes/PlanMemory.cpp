@@ -2,6 +2,7 @@
 
 #include "dialect/Clusters.h"
 #include "passes/Export.h"
+#include "passes/Stages.h"
 #include "passes/support/SwitchOrder.h"
 
 using namespace mlir;
@@ -16,7 +17,9 @@ namespace {
 void buildAction(OpBuilder &builder, Location loc, Action action) {
   switch (action.kind) {
   case ActionKind::Offload:
-    OffloadOp::create(builder, loc, action.state);
+    OffloadOp::create(builder, loc, action.state,
+                      action.stays > 0 ? builder.getI64IntegerAttr(action.stays)
+                                       : nullptr);
     break;
   case ActionKind::Release:
     ReleaseOp::create(builder, loc, action.state);
@@ -62,24 +65,32 @@ TargetDevice defaultDevice(TransitionOp transition) {
              : localDevice();
 }
 
-void planMemory(TransitionOp transition) {
-  std::optional<StateKinds> requested;
-  if (!transition.getAutoOffload()) {
-    requested.emplace();
-    for (int kind = 0; kind < numStateKinds; ++kind)
-      (*requested)[kind] = transition.offloads(static_cast<StateKind>(kind));
-  } else if (!transition.getDeviceMemory()) {
-    transition.setDeviceMemory(transition.cluster().deviceMemory);
-  }
+/// None if the pass is to choose.
+std::optional<StateKinds> requestedKinds(TransitionOp transition) {
+  if (transition.getAutoOffload())
+    return std::nullopt;
+  StateKinds kinds;
+  for (int kind = 0; kind < numStateKinds; ++kind)
+    kinds[kind] = transition.offloads(static_cast<StateKind>(kind));
+  return kinds;
+}
 
+void fillDefaults(TransitionOp transition) {
+  if (transition.getAutoOffload() && !transition.getDeviceMemory())
+    transition.setDeviceMemory(transition.cluster().deviceMemory);
   if (!transition.getDevice())
     transition.setDevice(StringRef(keywordOf(defaultDevice(transition))));
+}
 
-  // Without limits any order fits, and there is nothing to measure.
+void planMemory(TransitionOp transition) {
+  fillDefaults(transition);
+  std::optional<StateKinds> requested = requestedKinds(transition);
+
+  bool hasChoice = transition.getDeviceMemory() || transition.getHostMemory() ||
+                   requested->any();
   std::vector<Action> enter =
-      transition.getDeviceMemory() || transition.getHostMemory()
-          ? orderWithinLimits(exportPlan(transition), requested)
-          : orderEntry(transition.getRolloutMemory(), *requested);
+      hasChoice ? orderWithinLimits(exportPlan(transition), requested)
+                : plainEntry();
   buildSequence<EnterOp>(transition, enter);
   buildSequence<ExitOp>(transition, orderExit(enter));
 }
@@ -92,4 +103,15 @@ struct PlanMemory : impl::PlanMemoryBase<PlanMemory> {
 };
 
 } // namespace
+
+int64_t bytesOverLimit(TransitionOp transition, Plan &plan) {
+  fillDefaults(transition);
+  std::optional<int64_t> limit = transition.getDeviceMemory();
+  if (!limit)
+    return 0;
+  plan.memory.device = fromKeyword<TargetDevice>(*transition.getDevice());
+  return std::max<int64_t>(
+      leastDeviceBytes(plan, requestedKinds(transition)) - *limit, 0);
+}
+
 } // namespace reshard::ir

@@ -1,5 +1,8 @@
 #include "passes/Passes.h"
 
+#include "passes/Stages.h"
+#include "passes/support/Groups.h"
+#include "passes/support/Relays.h"
 #include "passes/support/Routing.h"
 #include "passes/support/Topology.h"
 
@@ -12,10 +15,37 @@ namespace reshard::ir {
 
 namespace {
 
+void relayForPipeline(TransitionOp transition, const Cluster &cluster) {
+  auto present =
+      RanksAttr::get(transition.getContext(), presentRanks(transition));
+  for (Moves &moves : groupForPipeline(transition, SortedMoves(transition))) {
+    if (!crossesHosts(cluster, moves))
+      continue;
+    llvm::erase_if(moves, [](MoveOp move) { return move.getLocal(); });
+    std::vector<Demand> demands;
+    demands.reserve(moves.size());
+    for (MoveOp move : moves) {
+      Range rows = move.getBox()[Row];
+      demands.push_back({*move.getFrom(), move.getTo(),
+                         move.targetOp().holders().getValue(), rows,
+                         move.bytes() / rows.size()});
+    }
+    for (const auto &[demand, rows, via] : chooseRelays(cluster, demands)) {
+      MoveOp part = splitOff(moves[demand], rows);
+      part.setVia(via);
+      part.setOverAttr(present);
+    }
+  }
+}
+
+} // namespace
+
 void relay(TransitionOp transition) {
   if (!transition.enables(Optimization::Relay))
     return;
   Cluster cluster = transition.cluster();
+  if (transition.isPipelined())
+    relayForPipeline(transition, cluster);
   MoveLeveller leveller;
   for (MoveOp move : transition.getOps<MoveOp>()) {
     std::optional<Rank> from = move.getFrom();
@@ -30,6 +60,8 @@ void relay(TransitionOp transition) {
     part.setOverAttr(targets);
   });
 }
+
+namespace {
 
 struct Relay : impl::RelayBase<Relay> {
   void runOnOperation() override {

@@ -1,7 +1,8 @@
 #include "passes/Passes.h"
 
+#include "passes/Stages.h"
+#include "passes/support/Groups.h"
 #include "passes/support/Routing.h"
-#include "passes/support/Topology.h"
 
 using namespace mlir;
 
@@ -20,99 +21,66 @@ using Streams =
     llvm::MapVector<std::tuple<RanksAttr, Attribute, Attribute, Attribute>,
                     SmallVector<Value>>;
 
-/// A rough load on every rank's links, enough to tell whether two families
-/// would share a bottleneck.
-class LinkLoad {
+/// What some moves ask of the links and of staging.
+class PhaseLoad {
 public:
-  LinkLoad(const Cluster &cluster, int32_t worldSize, ArrayRef<MoveOp> moves)
-      : seconds(2 * worldSize), staged(worldSize) {
-    llvm::MapVector<RanksAttr, std::pair<double, int64_t>> arrivals;
-    for (MoveOp move : moves) {
-      auto &[arrivalSeconds, arrivalBytes] = arrivals[move.getToAttr()];
-      arrivalBytes += move.bytes();
-      std::optional<Rank> from = move.getFrom();
-      if (!from)
-        continue;
-      Ranks to = move.getTo();
-      bool remote = onHostOf(cluster, to, *from).size() != to.size();
-      double once = static_cast<double>(move.bytes()) /
-                    (remote ? cluster.nic : cluster.local).bandwidth;
-      size_t copies = move.getVia() ? 1 : to.size() - contains(to, *from);
-      seconds[2 * *from] += once * static_cast<double>(copies);
-      staged[*from] += move.bytes();
-      arrivalSeconds += once;
+  PhaseLoad(const Links &links, Trees *trees, ArrayRef<MoveOp> moves)
+      : load(links), staged(links.numRanks()) {
+    std::vector<Route> routes = routesOf(moves);
+    llvm::MapVector<const Rank *, std::pair<Ranks, int64_t>> arrivals;
+    for (const Route &route : routes) {
+      auto &[ranks, bytes] = arrivals[route.to.data()];
+      ranks = route.to;
+      bytes += route.bytes;
+      if (route.from)
+        staged[*route.from] += route.bytes;
     }
-    for (auto [to, arrival] : arrivals) {
-      for (Rank rank : to.getValue()) {
-        seconds[2 * rank + 1] += arrival.first;
-        staged[rank] += arrival.second;
-      }
-    }
+    for (auto [ranks, bytes] : llvm::make_second_range(arrivals))
+      for (Rank rank : ranks)
+        staged[rank] += bytes;
+
+    if (trees)
+      trees->addTo(load, routes);
   }
 
-  void add(const LinkLoad &other) {
-    std::ranges::transform(seconds, other.seconds, seconds.begin(),
-                           std::plus());
+  void add(const PhaseLoad &other) {
+    load.add(other.load);
     std::ranges::transform(staged, other.staged, staged.begin(), std::plus());
   }
 
-  double busiestSeconds() const { return std::ranges::max(seconds); }
+  double busiestSeconds() const { return load.busiestSeconds(); }
   int64_t mostStaged() const { return std::ranges::max(staged); }
 
 private:
-  /// Outbound, then inbound, for each rank.
-  std::vector<double> seconds;
+  LinkLoad load;
   std::vector<int64_t> staged;
-};
-
-struct FamilyMoves {
-  SmallVector<MoveOp> moves;
-  /// Of its largest rollout tensor.
-  int64_t bytes = 0;
 };
 
 class Scheduler {
 public:
   explicit Scheduler(TransitionOp transition)
       : transition(transition), cluster(transition.cluster()),
-        builder(OpBuilder::atBlockEnd(transition.getBody())) {}
+        links(cluster, transition.getWorldSize(), /*overlaps=*/false),
+        trees(cluster), builder(OpBuilder::atBlockEnd(transition.getBody())) {}
 
   void run() {
-    SmallVector<MoveOp> factors;
-    SmallVector<MoveOp> scales;
-    llvm::MapVector<StringAttr, FamilyMoves> families;
-    std::map<int32_t, SmallVector<MoveOp>> batches;
-    for (MoveOp move : transition.getOps<MoveOp>()) {
-      PieceOp target = move.targetOp();
-      if (int32_t batch = target.bufferOp().getBatch().value_or(0))
-        batches[batch].push_back(move);
-      else if (target.bufferOp().getSide() == Side::Rollout)
-        addTo(families[familyOf(move)], move);
-      else if (target.tensorOp().role() == TensorRole::BlockScale)
-        scales.push_back(move);
-      else
-        factors.push_back(move);
+    SortedMoves sorted(transition);
+    fillWorkspace(sorted.factors, sorted.scales);
+    if (transition.isPipelined()) {
+      for (const Moves &moves : groupForPipeline(transition, sorted))
+        addPhase(moves).setPipelined(crossesHosts(cluster, moves) &&
+                                     llvm::all_of(moves, [](MoveOp move) {
+                                       return move.getLocal() || move.getVia();
+                                     }));
+      return;
     }
-    fillWorkspace(factors, scales);
-
-    auto bySize = llvm::to_vector(llvm::make_second_range(families));
-    std::ranges::stable_sort(bySize, std::greater(), &FamilyMoves::bytes);
-    scheduleWeights(bySize);
+    scheduleWeights(sorted.families);
     // Batches take turns in the arena, and a replay may read any other tensor.
-    for (const auto &[batch, moves] : batches)
-      addPhase(moves);
+    for (const Moves &batch : sorted.batches)
+      addPhase(batch);
   }
 
 private:
-  static void addTo(FamilyMoves &family, MoveOp move) {
-    BufferOp buffer = move.targetOp().bufferOp();
-    int64_t bytes = byteWidth(buffer.getDtype());
-    for (int64_t size : buffer.getShape())
-      bytes *= size;
-    family.bytes = std::max(family.bytes, bytes);
-    family.moves.push_back(move);
-  }
-
   /// Scales are those of the merged weights, so LoRA factors come first.
   void fillWorkspace(ArrayRef<MoveOp> factors, ArrayRef<MoveOp> scales) {
     if (!factors.empty()) {
@@ -139,61 +107,66 @@ private:
     }
   }
 
-  void scheduleWeights(ArrayRef<FamilyMoves> families) {
-    SmallVector<MoveOp> moves;
-    LinkLoad load(cluster, transition.getWorldSize(), {});
-    for (const FamilyMoves &family : families) {
-      LinkLoad next(cluster, transition.getWorldSize(), family.moves);
-      if (!moves.empty() && !shouldMerge(load, next)) {
-        addPhase(std::exchange(moves, {}));
-        load = std::move(next);
+  void scheduleWeights(ArrayRef<Moves> families) {
+    std::optional<PhaseLoad> load;
+    Moves phase;
+    for (const Moves &family : families) {
+      // The links matter only where they could decide a merge.
+      PhaseLoad next(links, mergesLarge(transition) ? &trees : nullptr, family);
+      if (load && shouldMerge(*load, next)) {
+        load->add(next);
       } else {
-        load.add(next);
+        if (load)
+          addPhase(std::exchange(phase, {}));
+        load = std::move(next);
       }
-      moves.append(family.moves);
+      phase.append(family);
     }
-    if (!moves.empty())
-      addPhase(moves);
+    if (load)
+      addPhase(phase);
   }
 
-  bool shouldMerge(const LinkLoad &phase, const LinkLoad &next) {
+  bool shouldMerge(const PhaseLoad &phase, const PhaseLoad &next) {
     if (!transition.enables(Optimization::Merge))
       return false;
-    LinkLoad both = phase;
+    PhaseLoad both = phase;
     both.add(next);
-    if (both.mostStaged() <= transition.getStaging() / stagingSlots)
-      return true;
-    if (transition.getGather() ||
-        transition.getRolloutMemory() == RolloutMemory::Managed)
-      return false;
-    double saving =
-        phase.busiestSeconds() + next.busiestSeconds() - both.busiestSeconds();
-    return saving > worthwhileSaving * both.busiestSeconds();
+    return both.mostStaged() <= transition.getStaging() / usualSlots ||
+           phase.busiestSeconds() + next.busiestSeconds() >
+               (1 + worthwhileSaving) * both.busiestSeconds();
   }
 
-  void addPhase(ArrayRef<MoveOp> moves, ValueRange measures = {}) {
+  PhaseOp addPhase(ArrayRef<MoveOp> moves, ValueRange measures = {}) {
     Streams streams;
     for (MoveOp move : moves)
       streams[{move.getToAttr(), move.getFromAttr(), move.getViaAttr(),
                move.getOverAttr()}]
           .push_back(move);
-    auto phase =
-        PhaseOp::create(builder, transition.getLoc(), /*rounds=*/nullptr,
-                        std::exchange(workspaceChanged, false), measures);
+
+    auto phase = PhaseOp::create(
+        builder, transition.getLoc(), /*rounds=*/nullptr,
+        std::exchange(workspaceChanged, false), /*pipelined=*/false, measures);
     OpBuilder body = OpBuilder::atBlockEnd(&phase.getContents().emplaceBlock());
     for (ValueRange members : llvm::make_second_range(streams))
-      StreamOp::create(body, phase.getLoc(), body.getType<StreamType>(),
-                       members, /*by=*/nullptr,
+      StreamOp::create(body, members.front().getLoc(),
+                       body.getType<StreamType>(), members, /*by=*/nullptr,
                        /*window=*/nullptr);
+    return phase;
   }
 
   TransitionOp transition;
   Cluster cluster;
+  Links links;
+  Trees trees;
   OpBuilder builder;
   bool workspaceChanged = false;
 };
 
+} // namespace
+
 void schedule(TransitionOp transition) { Scheduler(transition).run(); }
+
+namespace {
 
 struct Schedule : impl::ScheduleBase<Schedule> {
   void runOnOperation() override {

@@ -1,7 +1,7 @@
 // A hand-written relay. Rank 0 trains; rank 1 receives the weights and passes
 // them on to rank 2, 64 bytes at a time.
 
-reshard.transition "relay" ranks 3 after assign_staging {
+reshard.transition "relay" ranks 3 level rounds version 3 {
   reshard.mesh train "one trainer" ["dp"] [1] on [0]
   reshard.mesh rollout "two engines" ["replicas"] [2] on [1-2]
 

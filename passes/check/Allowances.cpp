@@ -4,9 +4,24 @@
 #include "runtime/plan/Kept.h"
 #include "runtime/plan/Overheads.h"
 
-#include <set>
-
 namespace reshard {
+
+/// Adds the descriptors for windows that arrive in parts. A rank cuts one only
+/// where what it gets in one step meets what it gets in another.
+static void addCutWindows(const RankSets &sets, const Phase &phase,
+                          std::vector<int64_t> &tables) {
+  std::vector<std::vector<std::pair<int64_t, size_t>>> arrivals(tables.size());
+  for (size_t step = 0; step < phase.steps.size(); ++step)
+    for (const Forward &forward : phase.steps[step].forwards)
+      for (size_t i = 0; Rank rank : sets[forward.to.ranks])
+        arrivals[rank].emplace_back(forward.to.offsetAt(i++), step);
+  for (size_t rank = 0; rank < tables.size(); ++rank) {
+    std::ranges::sort(arrivals[rank]);
+    for (size_t i = 1; i < arrivals[rank].size(); ++i)
+      if (arrivals[rank][i].second != arrivals[rank][i - 1].second)
+        tables[rank] += 6 * phase.rounds * descriptorBytes;
+  }
+}
 
 /// A device keeps a descriptor for each tensor of each move, and cutting a move
 /// at the edge of a window makes up to five more.
@@ -34,6 +49,9 @@ std::vector<int64_t> tableBytes(const Plan &plan) {
     }
   }
   std::vector<int64_t> tables(layouts.worldSize);
+  for (const Phase &phase : plan.phases)
+    if (phase.pipelined)
+      addCutWindows(layouts.rankSets, phase, tables);
   for (auto [ranks, bytes] : bytesBySet)
     for (Rank rank : layouts.rankSets[ranks])
       tables[rank] += bytes;
@@ -52,13 +70,24 @@ std::vector<int64_t> connectionBytes(const Plan &plan) {
     connections[b] += bytes;
   };
 
-  std::set<std::pair<Rank, Rank>> pairs;
+  size_t world = connections.size();
+  std::vector<bool> connected(world * world);
+  auto connectOnce = [&](Rank from, Id ranks) {
+    for (Rank to : sets[ranks])
+      if (auto pair =
+              connected[std::min(from, to) * world + std::max(from, to)];
+          !pair && from != to) {
+        pair = true;
+        connect(from, to);
+      }
+  };
   for (const Phase &phase : plan.phases)
-    for (const Step &step : phase.steps)
+    for (const Step &step : phase.steps) {
       for (const Send &send : step.sends)
-        for (Rank to : sets[send.to.ranks])
-          if (pairs.insert(std::minmax(send.from, to)).second)
-            connect(send.from, to);
+        connectOnce(send.from, send.to.ranks);
+      for (const Forward &forward : step.forwards)
+        connectOnce(forward.from, forward.to.ranks);
+    }
   // Each group has a communicator of its own, which connects a ring.
   for (Id group : plan.groups) {
     Ranks ring = sets[group];

@@ -1,5 +1,5 @@
 #include "passes/check/Coverage.h"
-#include "runtime/plan/Error.h"
+#include "passes/check/Finding.h"
 
 namespace reshard {
 
@@ -12,6 +12,7 @@ static std::string describeTarget(const Buffer &buffer) {
 void checkBatches(const Plan &plan) {
   const Layouts &layouts = plan.layouts;
   const Buffer *last = nullptr;
+  const Move *lastMove = nullptr;
   for (const Phase &phase : plan.phases) {
     bool begun = false;
     for (const Stream &stream : phase.streams)
@@ -21,11 +22,14 @@ void checkBatches(const Plan &plan) {
           continue;
         if (last &&
             (begun ? target.batch != last->batch : target.batch < last->batch))
-          refuse(describeTarget(target), " is written ",
-                 begun ? "in one phase with " : "after ", describeTarget(*last),
-                 "; each batch needs phases of its own, after the engine's "
-                 "tensors and earlier batches");
+          throw Finding(
+              &move, describeTarget(target), " is written ",
+              begun ? "in one phase with " : "after ", describeTarget(*last),
+              "; each batch needs phases of its own, after the engine's "
+              "tensors and earlier batches")
+              .note(lastMove, "the other is written here");
         last = &target;
+        lastMove = &move;
         begun = true;
       }
   }

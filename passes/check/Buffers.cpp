@@ -1,6 +1,6 @@
 #include "passes/check/Coverage.h"
 #include "passes/check/ExactCover.h"
-#include "runtime/plan/Error.h"
+#include "passes/check/Finding.h"
 
 namespace reshard {
 namespace {
@@ -37,8 +37,8 @@ void addRuns(const Buffer &buffer, const Piece &piece, std::vector<Box> &runs) {
     }
     int64_t known = std::ssize(starts);
     if (known * size + std::ssize(runs) > maxRunsPerBuffer)
-      refuse("the pieces of ", buffer.name, " lie in more than ",
-             maxRunsPerBuffer, " separate runs, which is the limit");
+      throw Finding(&piece, "the pieces of ", buffer.name, " lie in more than ",
+                    maxRunsPerBuffer, " separate runs, which is the limit");
     for (int64_t i = known; i < known * size; ++i)
       starts.push_back(starts[i - known] + stride);
   }
@@ -63,8 +63,9 @@ std::vector<Box> withKept(const Buffer &buffer, Rank rank,
     next = std::max(next, range.hi);
   }
   if (gaps != buffer.kept)
-    refuse("on rank ", rank, ", ", gaps, " elements of ", buffer.name,
-           " are in no piece or padding, but it keeps ", buffer.kept);
+    throw Finding(&buffer, "on rank ", rank, ", ", gaps, " elements of ",
+                  buffer.name, " are in no piece or padding, but it keeps ",
+                  buffer.kept);
   return all;
 }
 
@@ -78,36 +79,40 @@ void checkTiled(const Layouts &layouts, const Buffer &buffer,
                 buffer.kept == 0
                     ? findCoverFault(whole, own)
                     : findCoverFault(whole, withKept(buffer, rank, own)))
-          refuse("on rank ", rank, ", element ", fault->at[Row], " of ",
-                 instanceName(buffer.name, fault->at[Layer], fault->at[Expert]),
-                 " is in ", fault->count,
-                 " pieces or paddings; it must be in exactly one");
+          throw Finding(
+              &buffer, "on rank ", rank, ", element ", fault->at[Row], " of ",
+              instanceName(buffer.name, fault->at[Layer], fault->at[Expert]),
+              " is in ", fault->count,
+              " pieces or paddings; it must be in exactly one");
       });
 }
 
+void requireDistinct(Rank rank, std::span<const Buffer *const> namesakes) {
+  for (size_t i = 0; i < namesakes.size(); ++i)
+    for (const Buffer *other : namesakes.first(i)) {
+      Range layers = intersect(namesakes[i]->layers, other->layers);
+      Range experts = intersect(namesakes[i]->experts, other->experts);
+      if (!layers.empty() && !experts.empty())
+        throw Finding(namesakes[i], "rank ", rank, " has two buffers named ",
+                      instanceName(other->name, layers.lo, experts.lo))
+            .note(other, "the other is here");
+    }
+}
+
 void checkDistinct(const Layouts &layouts) {
-  std::map<std::tuple<Side, int32_t, int32_t, std::string_view>, ByRankSet<Box>>
+  std::map<std::tuple<Side, int32_t, int32_t, std::string_view>,
+           ByRankSet<const Buffer *>>
       byName;
   for (const Buffer &buffer : layouts.buffers)
     if (buffer.side != Side::Workspace)
       byName[{buffer.side, buffer.chunk, buffer.batch, buffer.name}]
             [buffer.ranks]
-                .push_back(footprint(buffer.layers, buffer.experts, Range{}));
+                .push_back(&buffer);
 
   std::vector<Rank> world(layouts.worldSize);
   std::ranges::generate(world, [next = 0]() mutable { return next++; });
-  for (const auto &[key, members] : byName) {
-    std::string_view name = std::get<std::string_view>(key);
-    forEachRankClass(
-        layouts.rankSets, world, members,
-        [&](Rank rank, std::span<const Box> own) {
-          for (size_t i = 0; i < own.size(); ++i)
-            for (const Box &other : own.first(i))
-              if (Box both = intersect(own[i], other); !both.empty())
-                refuse("rank ", rank, " has two buffers named ",
-                       instanceName(name, both[Layer].lo, both[Expert].lo));
-        });
-  }
+  for (const auto &[key, namesakes] : byName)
+    forEachRankClass(layouts.rankSets, world, namesakes, requireDistinct);
 }
 
 } // namespace

@@ -4,7 +4,7 @@
 #ifndef RESHARD_PASSES_CHECK_CHECKER_H
 #define RESHARD_PASSES_CHECK_CHECKER_H
 
-#include "runtime/plan/Plan.h"
+#include "passes/check/Finding.h"
 
 namespace reshard {
 
@@ -20,6 +20,10 @@ namespace reshard {
 /// Deadlock is ruled out by the form: a send and its receives are one record,
 /// and all ranks take the steps in one order.
 void checkPlan(const Plan &plan);
+
+/// The first fault that each part of that proof finds, in a plan that has been
+/// validated.
+std::vector<Finding> findFaults(const Plan &plan);
 
 } // namespace reshard
 

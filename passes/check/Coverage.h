@@ -16,6 +16,9 @@ void checkBuffers(const Layouts &layouts);
 /// piece, and every transform finds its operands complete.
 void checkDeliveries(const Plan &plan);
 
+/// Throws if the plan needs anything of an engine that it leaves out.
+void checkLeftOut(const Plan &plan);
+
 /// Throws unless the phases write the engine's own tensors first, and then one
 /// batch at a time, in ascending order.
 void checkBatches(const Plan &plan);

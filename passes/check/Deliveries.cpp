@@ -1,7 +1,8 @@
 #include "passes/check/Coverage.h"
 #include "passes/check/ExactCover.h"
+#include "passes/check/Finding.h"
 #include "runtime/plan/Conversion.h"
-#include "runtime/plan/Error.h"
+#include "runtime/plan/Mesh.h"
 
 #include <map>
 
@@ -31,7 +32,8 @@ Box elementsOf(Box blocks, const Tensor &weight, const Encoding &encoding) {
 class DeliveryChecker {
 public:
   explicit DeliveryChecker(const Plan &plan)
-      : plan(plan), layouts(plan.layouts), deliveries(layouts.pieces.size()) {}
+      : plan(plan), layouts(plan.layouts), deliveries(layouts.pieces.size()),
+        served(servedRanks(layouts)) {}
 
   void run() {
     findUnmergedAdapters();
@@ -77,7 +79,8 @@ private:
     for (Id id : phase.measures) {
       readWeight(id);
       if (!measures.try_emplace(layouts.pieces[id].scales, id, index).second)
-        refuse("a scale table of ", nameOf(id), " is measured twice");
+        throw Finding(&layouts.pieces[id], "a scale table of ", nameOf(id),
+                      " is measured twice");
     }
     for (const Stream &stream : phase.streams) {
       for (const Move &move : stream.moves) {
@@ -93,9 +96,14 @@ private:
     DType from = readingOf(layouts, layouts.pieces[move.source]).dtype;
     DType to = layouts.bufferOf(layouts.pieces[move.target]).dtype;
     if (move.wire != from && move.wire != to)
-      refuse(nameOf(move.source), " would lose precision on the wire, as ",
-             dtypeName(move.wire), " between ", dtypeName(from), " and ",
-             dtypeName(to));
+      throw Finding(&move, nameOf(move.source),
+                    " would lose precision on the wire, as ",
+                    dtypeName(move.wire), " between ", dtypeName(from), " and ",
+                    dtypeName(to))
+          .note(&layouts.bufferOf(layouts.pieces[move.source]),
+                "it comes from here")
+          .note(&layouts.bufferOf(layouts.pieces[move.target]),
+                "and goes here");
   }
 
   /// Notes that the current phase relies on a workspace piece being complete.
@@ -111,11 +119,12 @@ private:
       return !intersect(adapted.second, piece.box[Layer]).empty();
     });
     if (adapters > 1)
-      refuse(nameOf(id), " is read with only one of its adapters");
+      throw Finding(&piece, nameOf(id),
+                    " is read with only one of its adapters");
     if ((adapters == 1) != (piece.loraA != noId))
-      refuse(nameOf(id), piece.loraA == noId
-                             ? " is read without its LoRA factors"
-                             : " would get its adapter twice");
+      throw Finding(&piece, nameOf(id),
+                    piece.loraA == noId ? " is read without its LoRA factors"
+                                        : " would get its adapter twice");
     rely(piece.loraA);
     rely(piece.loraB);
   }
@@ -124,7 +133,8 @@ private:
     const Piece &source = layouts.pieces[move.source];
     if (isScaleTable(layouts.pieces[move.target])) {
       if (!measures.contains(move.source))
-        refuse(nameOf(move.source), " is exchanged before it is measured");
+        throw Finding(&move, nameOf(move.source),
+                      " is exchanged before it is measured");
     } else if (layouts.bufferOf(source).side == Side::Workspace) {
       rely(move.source);
     } else {
@@ -134,16 +144,27 @@ private:
     }
   }
 
-  /// Calls `check` with the deliveries to each class of the piece's ranks.
+  std::vector<Rank> takersOf(const Piece &piece) const {
+    std::vector<Rank> takers;
+    bool forAll = layouts.bufferOf(piece).side != Side::Rollout;
+    std::ranges::copy_if(
+        layouts.rankSets[piece.ranks], std::back_inserter(takers),
+        [&](Rank rank) { return forAll || contains(served, rank); });
+    return takers;
+  }
+
+  /// Calls `check` with the deliveries to each class of the piece's takers.
   template <typename Check> void forEachHolder(Id id, Check check) const {
     auto due = dueBefore.find(id);
     forEachRankClass(
-        layouts.rankSets, layouts.rankSets[layouts.pieces[id].ranks],
-        deliveries[id], [&](Rank rank, std::span<const Delivery> own) {
+        layouts.rankSets, takersOf(layouts.pieces[id]), deliveries[id],
+        [&](Rank rank, std::span<const Delivery> own) {
           for (const Delivery &delivery : own)
             if (due != dueBefore.end() && delivery.phase >= due->second)
-              refuse("on rank ", rank, ", ", nameOf(id),
-                     " is read before it has arrived");
+              throw Finding(&layouts.pieces[id], "on rank ", rank, ", ",
+                            nameOf(id), " is read before it has arrived")
+                  .note(delivery.move, "this move is too late, or its reader's "
+                                       "phase lacks `waits`");
           check(rank, own);
         });
   }
@@ -155,12 +176,29 @@ private:
       for (const Delivery &delivery : own)
         boxes.push_back(delivery.move->box);
       if (auto fault = findCoverFault(piece.box, boxes))
-        refuse("on rank ", rank, ", ",
-               nameElement(layouts.tensors[piece.tensor], fault->at),
-               fault->count == 0
-                   ? " is never written"
-                   : concat(" is written ", fault->count, " times"));
+        throw describeFault(piece, rank, *fault, own);
     });
+  }
+
+  Finding describeFault(const Piece &piece, Rank rank, const CoverFault &fault,
+                        std::span<const Delivery> own) const {
+    std::string element =
+        concat("on rank ", rank, ", ",
+               nameElement(layouts.tensors[piece.tensor], fault.at));
+    if (fault.count == 0)
+      return Finding(&piece, element, " is never written")
+          .note(&layouts.bufferOf(piece), "it would go stale in this buffer");
+    Finding finding(Site(), element, " is written ", fault.count, " times");
+    for (const Delivery &delivery : own) {
+      bool writes = true;
+      for (int dim = 0; dim < numDims; ++dim)
+        writes &= delivery.move->box[dim].contains(fault.at[dim]);
+      if (writes)
+        finding.notes.push_back({delivery.move, "it is also written here"});
+    }
+    finding.site = finding.notes.back().site;
+    finding.notes.back() = {&piece, "it lies in this piece"};
+    return finding;
   }
 
   /// Every element of every block must have been measured by someone whose
@@ -171,7 +209,7 @@ private:
     const Piece &table = layouts.pieces[id];
     auto measure = measures.find(id);
     if (measure == measures.end() || measure->second.second >= dueBefore.at(id))
-      refuse(nameOf(id), " is read before it has been measured");
+      throw Finding(&table, nameOf(id), " is read before it has been measured");
     const Tensor &scales = layouts.tensors[table.tensor];
     const Tensor &weight = layouts.tensors[scales.base];
     forEachHolder(id, [&](Rank rank, std::span<const Delivery> own) {
@@ -184,8 +222,8 @@ private:
                 : intersect(measured(delivery.move->source), elements));
       }
       if (!isCovered(elementsOf(table.box, weight, scales.encoding), seen))
-        refuse("on rank ", rank, ", ", nameOf(id), " ", table.box,
-               " misses part of a block");
+        throw Finding(&table, "on rank ", rank, ", ", nameOf(id), " ",
+                      table.box, " misses part of a block");
     });
   }
 
@@ -217,13 +255,15 @@ private:
   Box measured(Id table) const {
     const Piece &weights = layouts.pieces[measures.at(table).first];
     if (weights.ranks != layouts.pieces[table].ranks)
-      refuse(nameOf(table), " is not measured on all of its ranks");
+      throw Finding(&weights, nameOf(table),
+                    " is not measured on all of its ranks");
     return weights.box;
   }
 
   const Plan &plan;
   const Layouts &layouts;
   std::vector<ByRankSet<Delivery>> deliveries;
+  std::vector<Rank> served;
   std::multimap<Id, Range> mustMerge;
   /// For each scale table, the train piece measured into it and the phase.
   std::map<Id, std::pair<Id, size_t>> measures;
@@ -238,5 +278,28 @@ private:
 } // namespace
 
 void checkDeliveries(const Plan &plan) { DeliveryChecker(plan).run(); }
+
+void checkLeftOut(const Plan &plan) {
+  const Layouts &layouts = plan.layouts;
+  if (layouts.replicas.empty())
+    return;
+  std::vector<Rank> served = servedRanks(layouts);
+  std::vector<Rank> leftOut = layouts.rollout.ranks;
+  std::erase_if(leftOut, [&](Rank rank) { return contains(served, rank); });
+  makeSet(leftOut);
+  for (const Phase &phase : plan.phases)
+    for (const Stream &stream : phase.streams)
+      for (const Move &move : stream.moves)
+        if (layouts.bufferOf(layouts.pieces[move.target]).side == Side::Rollout)
+          for (Rank rank : layouts.rankSets[stream.unpack.ranks])
+            if (contains(leftOut, rank))
+              throw Finding(&stream.unpack, "the engine of rank ", rank,
+                            " is left out, but gets weights");
+  // A rank with no staging can have no part in any send or collective.
+  for (Rank rank : leftOut)
+    if (plan.slotBytes[rank] > 0 &&
+        std::ranges::count(layouts.train.ranks, rank) == 0)
+      refuse("rank ", rank, " is left out, but has staging to relay through");
+}
 
 } // namespace reshard

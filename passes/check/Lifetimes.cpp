@@ -1,5 +1,6 @@
 #include "passes/check/Lifetimes.h"
 
+#include "runtime/plan/Pipelining.h"
 #include "runtime/plan/Slices.h"
 
 #include <set>
@@ -56,13 +57,14 @@ Lifetimes::Lifetimes(const Plan &plan)
     }
     for (const Stream &stream : phase.streams) {
       for (const Slice &slice : slicesOf(layouts, stream.moves)) {
-        touch(slice.move->source, stream.pack.ranks, slice.box, firstRound,
-              slice.bytes, stream.window);
+        // A pipeline may pack late, and unpack early.
+        touch(slice.move->source, stream.pack.ranks, slice.box,
+              firstRound + lagOf(phase), slice.bytes, stream.window);
         touch(slice.move->target, stream.unpack.ranks, slice.box, firstRound,
               slice.bytes, stream.window);
       }
     }
-    firstRound += phase.rounds;
+    firstRound += ticksOf(phase);
   }
 
   for (Id id = 0; id < std::ssize(layouts.buffers); ++id) {

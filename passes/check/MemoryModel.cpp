@@ -51,11 +51,15 @@ std::string describe(const MemoryPeaks &peaks) {
 
 MemoryModel::MemoryModel(const Plan &plan)
     : plan(plan), everything(plan.layouts.worldSize),
-      roundings(roundingBytes(plan)), arenas(arenaBytes(plan.layouts)) {
+      roundings(roundingBytes(plan)), arenas(arenaBytes(plan.layouts)),
+      largestStorages(plan.layouts.worldSize) {
   const Layouts &layouts = plan.layouts;
   forEachAllocation(
       layouts, [&](const Buffer &buffer, Rank rank, int64_t count) {
         everything[rank][useOf(buffer.side)] += count * storageBytes(buffer);
+        if (buffer.side == Side::Train)
+          largestStorages[rank] =
+              std::max(largestStorages[rank], storageBytes(buffer));
       });
   for (const TrainState &state : layouts.states)
     for (Rank rank : layouts.rankSets[state.ranks])
@@ -79,6 +83,19 @@ MemoryModel::MemoryModel(const Plan &plan)
     everything[rank][MemoryUse::Tables] = tables[rank];
     everything[rank][MemoryUse::Connections] = connections[rank];
   }
+}
+
+int64_t MemoryModel::copiedBytes(Rank rank, Action offload) const {
+  int64_t all = everything[rank][useOf(offload.state)];
+  int64_t weights = everything[rank][MemoryUse::TrainWeights];
+  if (all <= offload.stays)
+    return 0;
+  if (plan.layouts.train.flatStorage || weights == 0)
+    return all;
+  // No storage is a larger share of its kind than the largest of the weights.
+  auto largest =
+      static_cast<int64_t>(__int128_t{all} * largestStorages[rank] / weights);
+  return std::min(all, all - offload.stays + largest);
 }
 
 /// What the driver has given out and nothing in `now` uses. Of the training
@@ -176,10 +193,11 @@ MemoryModel::walk(Rank rank, std::span<const Action> enter, bool everyRound) {
     ++now.action;
     switch (action.kind) {
     case ActionKind::Offload:
-      now.pinned += now[useOf(action.state)];
+      now.pinned += copiedBytes(rank, action);
       [[fallthrough]];
     case ActionKind::Release:
-      now[useOf(action.state)] = 0;
+      now[useOf(action.state)] =
+          std::min(now[useOf(action.state)], action.stays);
       record("after an offload");
       break;
     case ActionKind::WakeWeights:

@@ -76,6 +76,10 @@ public:
   /// All that the rank ever holds, as if at once.
   const MemoryState &sizes(Rank rank) const { return everything[rank]; }
 
+  /// The most that an offload copies from the rank. It moves whole storages, so
+  /// up to one more than it has to.
+  int64_t copiedBytes(Rank rank, Action offload) const;
+
 private:
   std::vector<MemoryState> walk(Rank rank, std::span<const Action> enter,
                                 bool everyRound);
@@ -88,6 +92,8 @@ private:
   std::vector<MemoryState> everything;
   std::vector<Rounding> roundings;
   std::vector<int64_t> arenas;
+  /// By rank, of the train weights.
+  std::vector<int64_t> largestStorages;
   /// These are worked out only for plans that allocate or free as they go.
   std::optional<Lifetimes> lifetimes;
   std::map<Rank, LiveWeights> fullestRounds;

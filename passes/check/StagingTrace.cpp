@@ -1,6 +1,6 @@
 #include "passes/check/StagingTrace.h"
 
-#include "runtime/plan/Error.h"
+#include "passes/check/Finding.h"
 #include "runtime/plan/Slices.h"
 
 #include <set>
@@ -37,7 +37,7 @@ public:
 
   StagingTrace run() {
     for (Id id = 0; id < std::ssize(phase.streams); ++id)
-      write(id, phase.streams[id].pack);
+      write(&phase.streams[id].pack, id, phase.streams[id].pack);
     for (const Step &step : phase.steps)
       trace(step);
     for (Id id = 0; id < std::ssize(phase.streams); ++id)
@@ -47,7 +47,8 @@ public:
         if (!relayed.contains(send.stream) &&
             !sets.includes(phase.streams[send.stream].unpack.ranks,
                            send.to.ranks))
-          refuse(name(send.stream), " is sent to a rank that does not use it");
+          throw Finding(&send, name(send.stream),
+                        " is sent to a rank that does not use it");
     return {{relayed.begin(), relayed.end()}, std::move(payloads)};
   }
 
@@ -78,27 +79,41 @@ private:
     return std::ranges::binary_search(blocks[extent.block].items, item);
   }
 
-  Extent require(Rank rank, Item item, const char *use) {
+  Extent require(Site reader, Rank rank, Item item, const char *use) {
     for (const Extent &extent :
          overlapping(rank, {item.offset, item.offset + 1}))
       if (holds(extent, item))
         return extent;
-    refuse("rank ", rank, " ", use, " ", name(item.stream), " from offset ",
-           item.offset, ", where it has not arrived");
+    Finding finding(reader, "rank ", rank, " ", use, " ", name(item.stream),
+                    " from offset ", item.offset, ", where it has not arrived");
+    finding.notes.push_back(
+        {&phase.streams[item.stream].pack, "it is packed here"});
+    for (const Step &step : phase.steps)
+      for (const Send &send : step.sends)
+        if (send.stream == item.stream && contains(sets[send.to.ranks], rank))
+          finding.notes.push_back(
+              {&send,
+               "this sends it there, but too late or to another offset"});
+    throw std::move(finding);
   }
 
-  [[noreturn]] static void overwritten(Rank rank, int64_t offset) {
-    refuse("on rank ", rank, ", staging at offset ", offset,
-           " is overwritten within a round");
+  [[noreturn]] void overwritten(Site writer, Rank rank, int64_t offset,
+                                const Extent &old) const {
+    Finding finding(writer, "on rank ", rank, ", staging at offset ", offset,
+                    " is overwritten within a round");
+    if (old.block == noId)
+      finding.notes.push_back(
+          {&phase.streams[old.stream], "it holds the window of this stream"});
+    throw std::move(finding);
   }
 
-  void write(Id stream, const Places &places) {
+  void write(Site writer, Id stream, const Places &places) {
     Ranks ranks = sets[places.ranks];
     for (size_t i = 0; i < ranks.size(); ++i) {
       Range bytes{places.offsetAt(i),
                   places.offsetAt(i) + phase.streams[stream].window};
-      if (!overlapping(ranks[i], bytes).empty())
-        overwritten(ranks[i], bytes.lo);
+      for (const Extent &old : overlapping(ranks[i], bytes))
+        overwritten(writer, ranks[i], bytes.lo, old);
       slots[ranks[i]][bytes.hi] = {bytes, stream};
     }
   }
@@ -144,8 +159,8 @@ private:
       area.hi = std::max(area.hi, lane.hi);
       for (const Extent &extent : overlapping(group[member], lane)) {
         if (!lane.contains(extent.bytes))
-          refuse("a collective cuts through what rank ", group[member],
-                 " has at offset ", extent.bytes.lo);
+          throw Finding(&collective, "a collective cuts through what rank ",
+                        group[member], " has at offset ", extent.bytes.lo);
         supplied.push_back(extent);
       }
     }
@@ -165,7 +180,7 @@ private:
             lane.contains(old.bytes) ||
             (old.block == noId && holds(result, {old.bytes.lo, old.stream}));
         if (!survives || fresh.contains({rank, old.bytes.lo}))
-          overwritten(rank, old.bytes.lo);
+          overwritten(&collective, rank, old.bytes.lo, old);
         slots[rank].erase(old.bytes.hi);
       }
       slots[rank][result.bytes.hi] = result;
@@ -175,7 +190,7 @@ private:
   /// Every read comes before every write, as a step's transfers are unordered.
   void trace(const Step &step) {
     for (const Send &send : step.sends) {
-      require(send.from, {send.offset, send.stream}, "sends");
+      require(&send, send.from, {send.offset, send.stream}, "sends");
       Ranks origins = sets[phase.streams[send.stream].pack.ranks];
       if (origins.size() != 1 || origins.front() != send.from)
         relayed.insert(send.stream);
@@ -193,7 +208,7 @@ private:
         fresh.insert({rank, collective.offset});
     }
     for (const Send &send : step.sends)
-      write(send.stream, send.to);
+      write(&send, send.stream, send.to);
   }
 
   void unpack(Id id) {
@@ -205,8 +220,9 @@ private:
       if (found != ranks.end() && *found == origins[i] &&
           stream.unpack.offsetAt(found - ranks.begin()) !=
               stream.pack.offsetAt(i))
-        refuse("rank ", origins[i], " packs and unpacks ", name(id),
-               " at different offsets");
+        throw Finding(&stream.unpack, "rank ", origins[i],
+                      " packs and unpacks ", name(id), " at different offsets")
+            .note(&stream.pack, "it is packed here");
     }
 
     bool uniform = stream.unpack.offsets.size() == 1;
@@ -215,10 +231,10 @@ private:
     if (auto known = common.upper_bound(first.offset);
         uniform && known != common.end() && holds(known->second, first))
       return;
-    Extent extent = require(ranks.front(), first, "unpacks");
+    Extent extent = require(&stream.unpack, ranks.front(), first, "unpacks");
     for (size_t i = 1; i < ranks.size(); ++i)
-      uniform &= require(ranks[i], {stream.unpack.offsetAt(i), id},
-                         "unpacks") == extent;
+      uniform &= require(&stream.unpack, ranks[i],
+                         {stream.unpack.offsetAt(i), id}, "unpacks") == extent;
     if (uniform && extent.block != noId)
       common[extent.bytes.hi] = extent;
   }

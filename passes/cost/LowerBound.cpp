@@ -2,6 +2,7 @@
 
 #include "dialect/LayoutAlgebra.h"
 #include "runtime/plan/Error.h"
+#include "runtime/plan/Mesh.h"
 
 #include <set>
 
@@ -21,7 +22,14 @@ struct FamilyDemand {
   int64_t volume = 0;
 };
 
-std::vector<FamilyDemand> familiesOf(const Layouts &layouts) {
+/// `served` is filled with the sets of ranks that the result refers to.
+std::vector<FamilyDemand> familiesOf(const Layouts &layouts,
+                                     std::vector<std::vector<Rank>> &served) {
+  std::vector<Rank> engines = servedRanks(layouts);
+  served.resize(layouts.rankSets.size());
+  for (Id id = 0; id < layouts.rankSets.size(); ++id)
+    std::ranges::copy_if(layouts.rankSets[id], std::back_inserter(served[id]),
+                         [&](Rank rank) { return contains(engines, rank); });
   std::vector<FamilyDemand> families(layouts.tensors.size());
   std::multimap<Id, Id> scalesOf;
   for (Id id = 0; id < std::ssize(layouts.tensors); ++id) {
@@ -39,7 +47,8 @@ std::vector<FamilyDemand> familiesOf(const Layouts &layouts) {
     Ranks ranks = layouts.rankSets[piece.ranks];
     family.width = std::min(family.width, byteWidth(buffer.dtype));
     if (buffer.side == Side::Rollout) {
-      family.needed.push_back({piece.box, ranks});
+      if (!served[piece.ranks].empty())
+        family.needed.push_back({piece.box, served[piece.ranks]});
       continue;
     }
     family.held.push_back({piece.box, ranks});
@@ -118,14 +127,16 @@ public:
 class BoundFinder {
 public:
   BoundFinder(const Layouts &layouts, const Cluster &cluster)
-      : layouts(layouts), cluster(cluster), families(familiesOf(layouts)) {}
+      : layouts(layouts), cluster(cluster),
+        families(familiesOf(layouts, served)) {}
 
   LowerBound run() {
     cutRanks();
     cutHosts();
     cutTrainer();
-    consider(std::ranges::max(rolloutBytesByRank(layouts)),
-             cluster.device.bandwidth, "into device memory");
+    std::vector<int64_t> written = rolloutBytesByRank(layouts);
+    for (Rank rank : servedRanks(layouts))
+      consider(written[rank], cluster.device.bandwidth, "into device memory");
     return bound;
   }
 
@@ -195,6 +206,7 @@ private:
 
   const Layouts &layouts;
   const Cluster &cluster;
+  std::vector<std::vector<Rank>> served;
   std::vector<FamilyDemand> families;
   LowerBound bound;
 };
@@ -209,6 +221,24 @@ std::vector<int64_t> rolloutBytesByRank(const Layouts &layouts) {
         written[rank] += buffer.members() * (buffer.elements() - buffer.kept) *
                          byteWidth(buffer.dtype);
   return written;
+}
+
+double enterLowerBound(const Plan &plan, const MemoryModel &model,
+                       const LowerBound &run) {
+  int64_t most = 0;
+  for (Rank rank : plan.layouts.train.ranks) {
+    int64_t leaving = 0;
+    for (Action action : plan.memory.enter)
+      if (action.kind == ActionKind::Offload ||
+          action.kind == ActionKind::TransferAndOffload)
+        leaving += std::max<int64_t>(
+            model.sizes(rank)[static_cast<MemoryUse>(action.state)] -
+                action.stays,
+            0);
+    most = std::max(most, leaving);
+  }
+  return std::max(run.seconds,
+                  static_cast<double>(most) / plan.cluster.pcie.bandwidth);
 }
 
 LowerBound lowerBound(const Layouts &layouts, const Cluster &cluster) {

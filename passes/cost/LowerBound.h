@@ -3,8 +3,7 @@
 #ifndef RESHARD_PASSES_COST_LOWERBOUND_H
 #define RESHARD_PASSES_COST_LOWERBOUND_H
 
-#include "runtime/plan/Cluster.h"
-#include "runtime/plan/Layouts.h"
+#include "passes/check/MemoryModel.h"
 
 namespace reshard {
 
@@ -20,6 +19,11 @@ struct LowerBound {
 /// The cuts are: into and out of each rank, into and out of each host, out of
 /// all the trainer's hosts together, and each rank's writes to its own memory.
 LowerBound lowerBound(const Layouts &layouts, const Cluster &cluster);
+
+/// For a way in that offloads what the plan's does: a run, or the fullest
+/// rank's copies to the host, whichever takes longer.
+double enterLowerBound(const Plan &plan, const MemoryModel &model,
+                       const LowerBound &run);
 
 /// The size of the rollout's weights on each rank.
 std::vector<int64_t> rolloutBytesByRank(const Layouts &layouts);

@@ -1,267 +1,251 @@
 #include "passes/cost/Simulator.h"
 
 #include "passes/check/MemoryModel.h"
-#include "passes/cost/Traffic.h"
-#include "runtime/plan/Slices.h"
-
-#include <bit>
+#include "passes/cost/Copies.h"
+#include "passes/cost/Wire.h"
 
 namespace reshard {
 namespace {
 
-void keepSlower(StageCost &slowest, StageCost other) {
-  if (other.seconds > slowest.seconds)
-    slowest = other;
+/// To wake a process that sleeps on shared memory. Assumed.
+constexpr double wakeSeconds = 50e-6;
+/// For a GPU to turn from one process to the other. Assumed.
+constexpr double contextSwitchSeconds = 25e-6;
+/// A host polls the store once in this time, for each host of the job.
+constexpr double pollSecondsPerHost = 50e-6;
+
+double barrierSecondsOf(const Plan &plan) {
+  int64_t hosts = ceilDiv(plan.layouts.worldSize, plan.cluster.ranksPerHost);
+  if (hosts == 1)
+    return wakeSeconds;
+  return 2 * wakeSeconds + static_cast<double>(hosts) * pollSecondsPerHost;
 }
 
-/// The time that one step needs on each link and each rank.
-class StepLoad {
+/// The first and last ticks of a pipelined phase lack some of its steps.
+Range lagsAt(const Phase &phase, int64_t tick) {
+  return intersect(Range{tick - phase.rounds + 1, tick + 1},
+                   Range{0, lagOf(phase) + 1});
+}
+
+/// By phase, and by the lags that a tick has.
+using WireCosts = std::vector<std::map<Range, WireCost>>;
+
+WireCosts costOfWire(const Plan &plan) {
+  Links links(plan.cluster, plan.layouts.worldSize, isPipelined(plan));
+  std::vector<Wire> wires;
+  wires.reserve(plan.phases.size());
+  for (const Phase &phase : plan.phases)
+    wires.emplace_back(plan, phase, links);
+
+  WireCosts costs(wires.size());
+  for (size_t index = 0; index < wires.size(); ++index) {
+    const Phase &phase = plan.phases[index];
+    for (int64_t edge = 0; edge <= lagOf(phase); ++edge)
+      for (int64_t tick : {edge, ticksOf(phase) - 1 - edge})
+        if (Range lags = lagsAt(phase, tick); !costs[index].contains(lags))
+          costs[index][lags] = wires[index].cost(lags);
+  }
+  return costs;
+}
+
+class Replay {
 public:
-  explicit StepLoad(const Plan &plan) : plan(plan), cluster(plan.cluster) {}
-
-  void addSend(Rank from, Rank to, double bytes) {
-    StageCost cost = occupy(from, to, bytes);
-    for (auto [rank, inbound] : {std::pair(from, false), std::pair(to, true)})
-      sendSeconds
-          .try_emplace({rank, cost.resource, inbound},
-                       linkOf(cost.resource).latency)
-          .first->second += cost.seconds;
+  Replay(const Plan &plan, const WireCosts &wires, Circumstances circumstances)
+      : plan(plan), wires(wires), circumstances(circumstances),
+        drained(plan.slots) {
+    run.barrierSeconds = hostFree = unpackFree = barrierSecondsOf(plan);
   }
 
-  void addCollective(const Collective &collective) {
-    Ranks group = plan.layouts.rankSets[plan.groups[collective.group]];
-    int64_t lanes = collective.kind == CollectiveKind::AllGather
-                        ? std::ssize(group) - 1
-                        : 1;
-    StageCost cost;
-    forEachRingLink(plan, collective, [&](Rank from, Rank to) {
-      keepSlower(cost, occupy(from, to,
-                              static_cast<double>(lanes * collective.bytes)));
-    });
-    cost.seconds +=
-        linkOf(cost.resource).latency * std::bit_width(group.size() - 1);
-    for (Rank rank : group) {
-      StageCost &queue = collectiveSeconds[rank];
-      queue = {queue.seconds + cost.seconds,
-               cost.seconds > queue.seconds ? cost.resource : queue.resource,
-               rank};
-    }
-  }
-
-  StageCost slowest() {
-    StageCost result;
-    for (auto [end, seconds] : linkSeconds)
-      keepSlower(result, {seconds + linkOf(end.resource).latency, end.resource,
-                          end.rank});
-    for (auto [end, seconds] : sendSeconds) {
-      StageCost then = collectiveSeconds[end.rank];
-      keepSlower(result, {seconds + then.seconds,
-                          seconds > then.seconds ? end.resource : then.resource,
-                          end.rank});
-    }
-    for (auto [rank, cost] : collectiveSeconds)
-      keepSlower(result, cost);
-    return result;
+  SimulatedRun finish() && {
+    for (phase = 0; phase < plan.phases.size(); ++phase)
+      addPhase(plan.phases[phase]);
+    run.seconds = unpackFree + run.barrierSeconds;
+    for (auto [resource, seconds] : totals)
+      run.bottleneck.keepSlower({seconds, resource, longest[resource].rank});
+    return std::move(run);
   }
 
 private:
-  /// One direction of a link, named by the first rank that uses it.
-  struct LinkEnd {
-    Rank rank;
-    Resource resource;
-    bool inbound;
-    auto operator<=>(const LinkEnd &) const = default;
-  };
-
-  const Link &linkOf(Resource resource) const {
-    return resource == Resource::Nic ? cluster.nic : cluster.local;
+  void count(StageCost cost) {
+    totals[cost.resource] += cost.seconds;
+    longest[cost.resource].keepSlower(cost);
   }
 
-  Rank firstOnNic(Rank rank) const {
-    int32_t index = rank % cluster.ranksPerHost;
-    int32_t nic = index * cluster.nicsPerHost / cluster.ranksPerHost;
-    return rank - index +
-           static_cast<Rank>(
-               ceilDiv(nic * cluster.ranksPerHost, cluster.nicsPerHost));
+  /// Returns when the work ends.
+  double perform(SimulatedLane lane, double start, StageCost cost) {
+    count(cost);
+    if (cost.seconds > 0 && ticksDone < maxRecordedTicks)
+      run.spans.push_back({lane, phase, tick, start, cost});
+    return start + cost.seconds;
   }
 
-  StageCost occupy(Rank from, Rank to, double bytes) {
-    bool remote = cluster.hostOf(from) != cluster.hostOf(to);
-    Resource resource = remote ? Resource::Nic : Resource::LocalLink;
-    double seconds = bytes / linkOf(resource).bandwidth;
-    linkSeconds[{remote ? firstOnNic(from) : from, resource, false}] += seconds;
-    linkSeconds[{remote ? firstOnNic(to) : to, resource, true}] += seconds;
-    return {seconds, resource, to};
+  void addPhase(const Phase &current) {
+    CopyCost copies = costOfCopies(plan, current, circumstances);
+    if (current.waits)
+      packFree = unpackFree;
+    for (tick = 0; tick < ticksOf(current); ++tick, ++ticksDone) {
+      const WireCost &wire = wires[phase].at(lagsAt(current, tick));
+      double &slotFree = drained[ticksDone % drained.size()];
+      packFree = std::max({packFree, slotFree, hostFree});
+      if (tick == 0) {
+        run.phases.push_back({packFree});
+        packFree = perform(SimulatedLane::Pack, packFree, copies.measure);
+      }
+      if (tick < current.rounds)
+        packFree = perform(SimulatedLane::Pack, packFree, copies.pack);
+      send(wire);
+      slotFree = unpack(tick >= lagOf(current) ? copies.unpack : StageCost());
+    }
+    run.phases.back().end = unpackFree;
+  }
+
+  /// The host enqueues ahead of the device, unless rounds are short.
+  void send(const WireCost &wire) {
+    double enqueuing =
+        roundHostSeconds + static_cast<double>(wire.calls) * callHostSeconds;
+    count({enqueuing, Resource::Host});
+    hostFree += enqueuing;
+    wireFree = std::max({wireFree, packFree, hostFree});
+    for (StageCost turn : wire.turns)
+      wireFree = perform(SimulatedLane::Wire, wireFree, turn);
+  }
+
+  double unpack(StageCost cost) {
+    unpackFree = std::max(unpackFree, wireFree);
+    if (!circumstances.split || cost.seconds == 0)
+      return unpackFree = perform(SimulatedLane::Unpack, unpackFree, cost);
+    // The trainer wakes the engine, which takes the GPU from it to unpack.
+    unpackFree = perform(SimulatedLane::Unpack,
+                         unpackFree + wakeSeconds + contextSwitchSeconds, cost);
+    wireFree += 2 * contextSwitchSeconds + cost.seconds;
+    return unpackFree + wakeSeconds;
   }
 
   const Plan &plan;
-  const Cluster &cluster;
-  std::map<LinkEnd, double> linkSeconds;
-  std::map<LinkEnd, double> sendSeconds;
-  std::map<Rank, StageCost> collectiveSeconds;
-};
-
-/// Device memory traffic, by the set of ranks that each do it.
-using DeviceLoad = std::map<Id, int64_t>;
-
-StageCost deviceCost(const Plan &plan, const DeviceLoad &load, int64_t rounds) {
-  std::map<Rank, int64_t> bytesOn;
-  for (auto [ranks, bytes] : load)
-    for (Rank rank : plan.layouts.rankSets[ranks])
-      bytesOn[rank] += bytes;
-  const Link &device = plan.cluster.device;
-  StageCost cost;
-  for (auto [rank, bytes] : bytesOn)
-    keepSlower(cost, {device.latency + static_cast<double>(bytes) /
-                                           static_cast<double>(rounds) /
-                                           device.bandwidth,
-                      Resource::DeviceMemory, rank});
-  return cost;
-}
-
-void costCopies(const Plan &plan, const Phase &phase, PhaseCost &cost) {
-  const Layouts &layouts = plan.layouts;
-  auto bytesIn = [&](Id piece, const Box &box) {
-    return box.volume() *
-           byteWidth(layouts.bufferOf(layouts.pieces[piece]).dtype);
-  };
-  DeviceLoad measured;
-  DeviceLoad packed;
-  DeviceLoad unpacked;
-  for (Id id : phase.measures)
-    measured[layouts.pieces[id].ranks] += bytesIn(id, layouts.pieces[id].box);
-  for (const Stream &stream : phase.streams) {
-    int64_t read = 0;
-    int64_t written = 0;
-    for (const Move &move : stream.moves) {
-      read += bytesIn(move.source, move.box);
-      written += bytesIn(move.target, move.box);
-    }
-    if (stream.pack.ranks == stream.unpack.ranks) {
-      unpacked[stream.unpack.ranks] += read + written;
-    } else {
-      packed[stream.pack.ranks] += read + payloadBytes(stream.moves);
-      unpacked[stream.unpack.ranks] += payloadBytes(stream.moves) + written;
-    }
-  }
-  cost.measure = deviceCost(plan, measured, 1);
-  cost.pack = deviceCost(plan, packed, phase.rounds);
-  cost.unpack = deviceCost(plan, unpacked, phase.rounds);
-}
-
-PhaseCost costOf(const Plan &plan, const Phase &phase) {
-  PhaseCost cost;
-  costCopies(plan, phase, cost);
-  for (const Step &step : phase.steps) {
-    StepLoad load(plan);
-    for (const Send &send : step.sends) {
-      auto bytes =
-          static_cast<double>(streamBytes(phase.streams[send.stream].moves));
-      for (Rank to : plan.layouts.rankSets[send.to.ranks])
-        load.addSend(send.from, to, bytes / static_cast<double>(phase.rounds));
-    }
-    for (const Collective &collective : step.collectives)
-      load.addCollective(collective);
-    cost.steps.push_back(load.slowest());
-  }
-  return cost;
-}
-
-void replay(const Plan &plan, Simulation &simulation) {
-  std::vector<double> slotFree(plan.slots);
+  const WireCosts &wires;
+  Circumstances circumstances;
+  SimulatedRun run;
+  size_t phase = 0;
+  int64_t tick = 0;
+  int64_t ticksDone = 0;
+  double hostFree = 0;
   double packFree = 0;
   double wireFree = 0;
-  double &unpackFree = simulation.seconds;
-  int64_t count = 0;
-  for (size_t index = 0; index < plan.phases.size(); ++index) {
-    PhaseCost &cost = simulation.phases[index];
-    double wireSeconds = 0;
-    for (StageCost step : cost.steps)
-      wireSeconds += step.seconds;
-    if (plan.phases[index].waits)
-      packFree = unpackFree;
-    packFree += cost.measure.seconds;
-
-    for (int64_t round = 0; round < plan.phases[index].rounds; ++round) {
-      double &slot = slotFree[count++ % plan.slots];
-      RoundTimes times{index, round, std::max(packFree, slot)};
-      packFree = times.pack + cost.pack.seconds;
-      times.wire = std::max(packFree, wireFree);
-      wireFree = times.wire + wireSeconds;
-      times.unpack = std::max(wireFree, unpackFree);
-      slot = unpackFree = times.unpack + cost.unpack.seconds;
-      if (round == 0)
-        cost.start = times.pack;
-      if (simulation.rounds.size() < maxRecordedRounds)
-        simulation.rounds.push_back(times);
-    }
-    cost.end = unpackFree;
-  }
-}
-
-StageCost findBottleneck(const Plan &plan, const Simulation &simulation) {
+  double unpackFree = 0;
+  /// When each of the last ticks had been unpacked.
+  std::vector<double> drained;
   std::map<Resource, double> totals;
   std::map<Resource, StageCost> longest;
-  for (size_t index = 0; index < plan.phases.size(); ++index) {
-    const PhaseCost &cost = simulation.phases[index];
-    std::vector<StageCost> stages = cost.steps;
-    stages.insert(stages.end(), {cost.pack, cost.unpack});
-    for (StageCost stage : stages) {
-      stage.seconds *= static_cast<double>(plan.phases[index].rounds);
-      totals[stage.resource] += stage.seconds;
-      keepSlower(longest[stage.resource], stage);
-    }
-  }
-  StageCost bottleneck;
-  for (auto [resource, seconds] : totals)
-    keepSlower(bottleneck, {seconds, resource, longest[resource].rank});
-  return bottleneck;
-}
+};
 
-void timeSwitch(const Plan &plan, Simulation &simulation) {
-  MemoryModel model(plan);
-  auto copySeconds = [&](StateKind kind) {
+/// Follows the way in. Copies to the host queue on each rank's PCIe link.
+class SwitchTimer {
+public:
+  SwitchTimer(const Plan &plan, const WireCosts &wires, Simulation &simulation)
+      : plan(plan), wires(wires), simulation(simulation), model(plan) {}
+
+  void run() {
+    std::span<const Action> enter = plan.memory.enter;
+    // The processes meet at both ends, and before the engine wakes anything
+    // into memory that the trainer has just left.
+    now = simulation.barrierSeconds;
+    bool trainerAhead = false;
+    startCopies(enter);
+    for (size_t index = 0; index < enter.size(); ++index) {
+      Action action = enter[index];
+      if (action.kind == ActionKind::Offload) {
+        now = std::max(now, copiesEnd);
+        weightsOnHost |= action.state == StateKind::Weights;
+      } else if (transfers(action)) {
+        startCopies(enter.subspan(index + 1));
+        now += transferSeconds(action);
+      } else if (action.kind != ActionKind::Release &&
+                 (trainerAhead || offloadsLater(enter.subspan(index)))) {
+        now += simulation.barrierSeconds;
+      }
+      trainerAhead = action.kind == ActionKind::Offload ||
+                     action.kind == ActionKind::Release;
+      simulation.actionEnds.push_back(now);
+    }
+    simulation.enterSeconds = now + simulation.barrierSeconds;
+    for (Action action : enter)
+      if (action.kind == ActionKind::Offload ||
+          action.kind == ActionKind::TransferAndOffload)
+        simulation.exitSeconds += copySeconds({&action, 1});
+  }
+
+private:
+  static bool transfers(Action action) {
+    return action.kind == ActionKind::Transfer ||
+           action.kind == ActionKind::TransferAndOffload;
+  }
+
+  /// The trainer may choose to do such an offload before a wake.
+  static bool offloadsLater(std::span<const Action> actions) {
+    return std::ranges::any_of(actions, [](Action action) {
+      return action.kind == ActionKind::Offload &&
+             action.state != StateKind::Weights;
+    });
+  }
+
+  double copySeconds(std::span<const Action> offloads) const {
     int64_t most = 0;
-    for (Rank rank : plan.layouts.train.ranks)
-      most = std::max(most, model.sizes(rank)[static_cast<MemoryUse>(kind)]);
+    for (Rank rank : plan.layouts.train.ranks) {
+      int64_t bytes = 0;
+      for (Action offload : offloads)
+        bytes += model.copiedBytes(rank, offload);
+      most = std::max(most, bytes);
+    }
     return plan.cluster.pcie.latency +
            static_cast<double>(most) / plan.cluster.pcie.bandwidth;
-  };
-  bool weightsOnHost = false;
-  for (Action action : plan.memory.enter) {
-    double weights = copySeconds(StateKind::Weights);
-    if (action.kind == ActionKind::Offload) {
-      simulation.enterSeconds += copySeconds(action.state);
-      weightsOnHost |= action.state == StateKind::Weights;
-    } else if (action.kind == ActionKind::TransferAndOffload) {
-      // A round allocates only after the offloads of the one before.
-      simulation.enterSeconds += simulation.seconds + weights;
-    } else if (action.kind == ActionKind::Transfer) {
-      simulation.enterSeconds +=
-          std::max(simulation.seconds, weightsOnHost ? weights : 0);
-    }
-    simulation.actionEnds.push_back(simulation.enterSeconds);
   }
-  for (Action action : plan.memory.exit)
-    if (action.kind == ActionKind::Reload)
-      simulation.exitSeconds += copySeconds(action.state);
-}
+
+  /// Those of the offloads that come before the next transfer, if any.
+  void startCopies(std::span<const Action> actions) {
+    std::vector<Action> offloads;
+    std::copy_if(actions.begin(), std::ranges::find_if(actions, transfers),
+                 std::back_inserter(offloads), [](Action action) {
+                   return action.kind == ActionKind::Offload;
+                 });
+    copiesEnd = now + copySeconds(offloads);
+  }
+
+  double transferSeconds(Action transfer) const {
+    // A round allocates only after the offloads of the one before.
+    if (transfer.kind == ActionKind::TransferAndOffload)
+      return simulation.seconds + copySeconds({&transfer, 1});
+    return weightsOnHost
+               ? Replay(plan, wires, {.weightsOnHost = true}).finish().seconds
+               : simulation.seconds;
+  }
+
+  const Plan &plan;
+  const WireCosts &wires;
+  Simulation &simulation;
+  MemoryModel model;
+  double now = 0;
+  double copiesEnd = 0;
+  bool weightsOnHost = false;
+};
 
 } // namespace
 
-std::string_view resourceName(Resource resource) {
-  constexpr std::array<std::string_view, 3> names{
-      "device memory", "link inside the host", "NIC"};
-  return names[static_cast<size_t>(resource)];
+double simulateRun(const Plan &plan) {
+  return Replay(plan, costOfWire(plan), {}).finish().seconds;
 }
 
 Simulation simulate(const Plan &plan) {
-  Simulation simulation;
-  for (const Phase &phase : plan.phases)
-    simulation.phases.push_back(costOf(plan, phase));
-  replay(plan, simulation);
-  simulation.bottleneck = findBottleneck(plan, simulation);
-  timeSwitch(plan, simulation);
+  WireCosts wires = costOfWire(plan);
+  Simulation simulation{Replay(plan, wires, {}).finish()};
+  std::vector<Rank> trainers = plan.layouts.train.ranks;
+  makeSet(trainers);
+  bool sharesRanks =
+      std::ranges::any_of(plan.layouts.rollout.ranks,
+                          [&](Rank rank) { return contains(trainers, rank); });
+  simulation.splitSeconds =
+      sharesRanks ? Replay(plan, wires, {.split = true}).finish().seconds
+                  : simulation.seconds;
+  SwitchTimer(plan, wires, simulation).run();
   return simulation;
 }
 

@@ -1,65 +1,61 @@
-// Replays a plan's rounds over the links of its cluster.
+// Replays a plan's rounds over the links of its cluster, as the CUDA back end
+// runs them.
 //
-// Ranks advance in lockstep, so each stage of a round takes as long as its
-// slowest rank or link. Packing, the wire and unpacking overlap as far as the
-// staging slots allow. Collectives run as rings, one after another on a rank.
+// Ranks advance from tick to tick together, so packing, the wire and unpacking
+// each take as long as their slowest rank or link. The three overlap as far as
+// the staging slots allow.
 
 #ifndef RESHARD_PASSES_COST_SIMULATOR_H
 #define RESHARD_PASSES_COST_SIMULATOR_H
 
-#include "runtime/plan/Plan.h"
+#include "passes/cost/Links.h"
 
 namespace reshard {
 
-enum class Resource : uint8_t { DeviceMemory, LocalLink, Nic };
+enum class SimulatedLane : uint8_t { Pack, Wire, Unpack };
 
-/// Such as `NIC`.
-std::string_view resourceName(Resource resource);
-
-/// One stage of one round, and what holds it up.
-struct StageCost {
-  double seconds = 0;
-  Resource resource = Resource::DeviceMemory;
-  Rank rank = 0;
+/// One stage of one tick.
+struct SimulatedSpan {
+  SimulatedLane lane = SimulatedLane::Pack;
+  size_t phase = 0;
+  int64_t tick = 0;
+  double start = 0;
+  StageCost cost;
 };
 
-struct PhaseCost {
-  /// Computing FP8 scales, once.
-  StageCost measure;
-  StageCost pack;
-  std::vector<StageCost> steps;
-  StageCost unpack;
+struct PhaseTimes {
   /// When its first round starts packing and its last is unpacked.
   double start = 0;
   double end = 0;
 };
 
-/// When one round starts each stage; its steps run back to back.
-struct RoundTimes {
-  size_t phase = 0;
-  int64_t round = 0;
-  double pack = 0;
-  double wire = 0;
-  double unpack = 0;
+/// One run, as `Executor.run` does it.
+struct SimulatedRun {
+  double seconds = 0;
+  /// Of which the barrier before the rounds takes this, as does the one after.
+  double barrierSeconds = 0;
+  /// What holds the rounds up for longest, in total.
+  StageCost bottleneck;
+  std::vector<PhaseTimes> phases;
+  /// Those of the first `maxRecordedTicks` ticks.
+  std::vector<SimulatedSpan> spans;
 };
 
-struct Simulation {
-  /// The transfer alone, as `Executor.run` does it.
-  double seconds = 0;
+struct Simulation : SimulatedRun {
+  /// The run if trainer and engine are two processes on each GPU.
+  double splitSeconds = 0;
   /// The way in and the way back, with their copies over PCIe but without the
   /// engine's own waking and sleeping.
   double enterSeconds = 0;
   double exitSeconds = 0;
   /// When each action of the way in ends.
   std::vector<double> actionEnds;
-  /// What holds the transfer up for longest, in total.
-  StageCost bottleneck;
-  std::vector<PhaseCost> phases;
-  /// The first `maxRecordedRounds` rounds.
-  std::vector<RoundTimes> rounds;
 };
 
-inline constexpr size_t maxRecordedRounds = 20000;
+inline constexpr int64_t maxRecordedTicks = 20000;
+
+/// The time of a run alone, which is quicker to work out than all of it.
+double simulateRun(const Plan &plan);
 
 Simulation simulate(const Plan &plan);
 

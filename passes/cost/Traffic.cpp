@@ -6,6 +6,17 @@
 namespace reshard {
 namespace {
 
+/// A forward carries whole windows, so this includes their padding.
+void addForwards(const Plan &plan, const Phase &phase, Traffic &traffic) {
+  for (const Step &step : phase.steps)
+    for (const Forward &forward : step.forwards)
+      for (Rank to : plan.layouts.rankSets[forward.to.ranks])
+        if (to != forward.from) {
+          traffic.matrix[{forward.from, to}] += forward.bytes * phase.rounds;
+          traffic.bytesMoved += forward.bytes * phase.rounds;
+        }
+}
+
 void addPhase(const Plan &plan, const Phase &phase, Traffic &traffic) {
   const RankSets &sets = plan.layouts.rankSets;
   std::vector<int64_t> payloads = traceStaging(plan, phase).collectivePayloads;
@@ -46,7 +57,10 @@ void forEachRingLink(const Plan &plan, const Collective &collective,
 Traffic measureTraffic(const Plan &plan) {
   Traffic traffic;
   for (const Phase &phase : plan.phases)
-    addPhase(plan, phase, traffic);
+    if (phase.pipelined)
+      addForwards(plan, phase, traffic);
+    else
+      addPhase(plan, phase, traffic);
 
   std::vector<int64_t> peers(plan.layouts.worldSize);
   for (auto [pair, bytes] : traffic.matrix) {

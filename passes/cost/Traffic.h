@@ -14,7 +14,7 @@ namespace reshard {
 void forEachRingLink(const Plan &plan, const Collective &collective,
                      const std::function<void(Rank, Rank)> &visit);
 
-/// Payload, which leaves out padding.
+/// Payload, which leaves out padding except in a pipelined phase.
 struct Traffic {
   int64_t bytesMoved = 0;
   int64_t bytesBetweenHosts = 0;

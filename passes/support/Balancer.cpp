@@ -12,6 +12,24 @@ int64_t rowsPerUnit(const Load &load) {
 
 } // namespace
 
+double levelOf(std::span<const double> heights, std::span<const double> widths,
+               double amount) {
+  std::vector<std::pair<double, double>> vessels;
+  vessels.reserve(heights.size());
+  for (size_t i = 0; i < heights.size(); ++i)
+    vessels.emplace_back(heights[i], widths.empty() ? 1 : widths[i]);
+  std::ranges::sort(vessels);
+  double width = 0;
+  for (auto [height, own] : vessels) {
+    // Those that are above the level already have no part in it.
+    if (width > 0 && height >= amount / width)
+      break;
+    amount += height * own;
+    width += own;
+  }
+  return amount / width;
+}
+
 void Balancer::fill(size_t member, int64_t level, const Load &load, Share &rest,
                     std::vector<Share> &shares) {
   int64_t unit = rowsPerUnit(load);

@@ -25,6 +25,11 @@ struct Share {
   Rank rank = 0;
 };
 
+/// The level that `amount` reaches when it is poured into vessels that are
+/// filled to these heights. Their widths are 1 if none are given.
+double levelOf(std::span<const double> heights, std::span<const double> widths,
+               double amount);
+
 /// Fills ranks in order up to a common level, so that neighbouring loads land
 /// on one rank and each rank deals with few others. Ranks that got a little
 /// more in one call get a little less in the next.

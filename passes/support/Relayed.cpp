@@ -43,7 +43,9 @@ std::vector<Id> relayedStreams(const Plan &plan, const Phase &phase) {
 
   std::vector<Id> relayed;
   for (Id id = 0; id < std::ssize(phase.streams); ++id)
-    if (entersCollective(phase.streams[id].pack))
+    if (const Stream &stream = phase.streams[id];
+        phase.pipelined ? stream.pack.ranks != stream.unpack.ranks
+                        : entersCollective(stream.pack))
       relayed.push_back(id);
   for (const Step &step : phase.steps)
     for (const Send &send : step.sends) {

@@ -27,10 +27,9 @@ public:
         if (copyOf[rank] == unassigned)
           copyOf[rank] = index * members.size() / set.getValue().size();
 
-    for (MeshOp mesh : transition.getOps<MeshOp>())
-      for (Rank rank : mesh.getRanks())
-        if (copyOf[rank] == unassigned)
-          copyOf[rank] = 0;
+    for (Rank rank : presentRanks(transition))
+      if (copyOf[rank] == unassigned)
+        copyOf[rank] = 0;
     for (auto [rank, copy] : llvm::enumerate(copyOf))
       if (copy != unassigned)
         members[copy].push_back(static_cast<Rank>(rank));
@@ -90,8 +89,35 @@ StringAttr familyOf(MoveOp move) {
   return move.targetOp().bufferOp().getLabelAttr();
 }
 
+SmallVector<MoveOp> unroutedMoves(TransitionOp transition) {
+  SmallVector<MoveOp> moves;
+  for (MoveOp move : transition.getOps<MoveOp>())
+    if (!move.getFrom() && !move.getLocal())
+      moves.push_back(move);
+  return moves;
+}
+
+std::vector<Rank> presentRanks(TransitionOp transition) {
+  std::vector<Rank> ranks = transition.servedRanks();
+  for (MeshOp mesh : transition.getOps<MeshOp>())
+    if (mesh.getSide() == Side::Train)
+      llvm::append_range(ranks, mesh.getRanks());
+  makeSet(ranks);
+  return ranks;
+}
+
 MoveOp cloneMove(MoveOp move) {
   return cast<MoveOp>(OpBuilder(move).clone(*move));
+}
+
+MoveOp splitOff(MoveOp move, Range rows) {
+  Box box = move.getBox();
+  if (box[Row] == rows)
+    return move;
+  MoveOp part = rows.hi == box[Row].hi ? move : cloneMove(move);
+  box[Row] = rows;
+  part.setBox(box);
+  return part;
 }
 
 void MoveLeveller::run(function_ref<void(MoveOp, Rank, RanksAttr)> assign) {
@@ -107,21 +133,14 @@ void MoveLeveller::run(function_ref<void(MoveOp, Rank, RanksAttr)> assign) {
     }
     Balancer &balancer =
         balancers.try_emplace(ranks, ranks.getValue()).first->second;
-    for (const Share &share : balancer.distribute(loads)) {
-      MoveOp move = moves[share.load];
-      bool isLast = share.rows.hi == loads[share.load].rows.hi;
-      MoveOp part = isLast ? move : cloneMove(move);
-      Box box = move.getBox();
-      box[Row] = share.rows;
-      part.setBox(box);
-      assign(part, share.rank, ranks);
-    }
+    for (const Share &share : balancer.distribute(loads))
+      assign(splitOff(moves[share.load], share.rows), share.rank, ranks);
   }
 }
 
 void routeAsGather(TransitionOp transition) {
   TrainerCopies copies(transition);
-  for (MoveOp move : llvm::to_vector(transition.getOps<MoveOp>()))
+  for (MoveOp move : unroutedMoves(transition))
     copies.route(move);
 }
 
@@ -133,6 +152,23 @@ Route routeOf(StreamOp stream) {
           move.getTo(),
           move.getOver().value_or(ArrayRef<Rank>()),
           stream.bytes()};
+}
+
+std::vector<Route> routesOf(ArrayRef<MoveOp> moves) {
+  DenseMap<std::tuple<RanksAttr, Attribute, Attribute, Attribute>, size_t> ids;
+  std::vector<Route> routes;
+  for (MoveOp move : moves) {
+    auto [entry, isNew] =
+        ids.try_emplace({move.getToAttr(), move.getFromAttr(),
+                         move.getViaAttr(), move.getOverAttr()},
+                        routes.size());
+    if (isNew)
+      routes.push_back({Carrier::Send, move.getFrom(), move.getVia(),
+                        move.getTo(),
+                        move.getOver().value_or(ArrayRef<Rank>())});
+    routes[entry->second].bytes += move.bytes();
+  }
+  return routes;
 }
 
 } // namespace reshard::ir

@@ -5,7 +5,8 @@
 
 #include "dialect/Dialect.h"
 #include "passes/support/Balancer.h"
-#include "passes/support/StagingLayout.h"
+#include "passes/support/Route.h"
+#include "runtime/plan/Pipelining.h"
 
 #include "llvm/ADT/MapVector.h"
 
@@ -14,8 +15,16 @@ namespace reshard::ir {
 /// Moves into rollout buffers of one name, which are scheduled together.
 mlir::StringAttr familyOf(MoveOp move);
 
+llvm::SmallVector<MoveOp> unroutedMoves(TransitionOp transition);
+
+/// The trainer's ranks and those of the engines that take part, ascending.
+std::vector<Rank> presentRanks(TransitionOp transition);
+
 /// Inserts a copy of `move` before it.
 MoveOp cloneMove(MoveOp move);
+
+/// The move itself if `rows` are its last, and otherwise a copy before it.
+MoveOp splitOff(MoveOp move, Range rows);
 
 /// Levels moves over sets of ranks. It does so family by family, because any
 /// one family may get a phase to itself.
@@ -41,6 +50,9 @@ private:
 void routeAsGather(TransitionOp transition);
 
 Route routeOf(StreamOp stream);
+
+/// One route for each way that some of `moves` take.
+std::vector<Route> routesOf(llvm::ArrayRef<MoveOp> moves);
 
 } // namespace reshard::ir
 

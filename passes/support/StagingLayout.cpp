@@ -21,6 +21,34 @@ int64_t laneOf(const SharedArea &area, Rank rank) {
 
 } // namespace
 
+Gather fastestGather(const Cluster &cluster, Ranks over, int64_t laneBytes) {
+  auto secondsOf = [&](Ranks group, int64_t bytes) {
+    return Ring(cluster, group)
+        .cost(CollectiveKind::AllGather, static_cast<double>(bytes))
+        .seconds;
+  };
+  Gather ring{1, secondsOf(over, laneBytes)};
+  int64_t rails = countRails(cluster, over);
+  if (rails == 1)
+    return ring;
+  std::vector<Rank> rail;
+  for (size_t i = 0; i < over.size(); i += rails)
+    rail.push_back(over[i]);
+  Ranks host = over.first(rails);
+  double seconds =
+      secondsOf(rail, laneBytes * ceilDiv(rails, countNics(cluster, host))) +
+      secondsOf(host, laneBytes * std::ssize(rail));
+  return seconds < ring.seconds ? Gather{rails, seconds} : ring;
+}
+
+int64_t Window::offsetOn(const Route &route, Rank rank) const {
+  if (rank == route.from)
+    return atOrigin;
+  if (rank == route.via)
+    return atRelay;
+  return atTargets[std::ranges::lower_bound(route.to, rank) - route.to.begin()];
+}
+
 StagingLayout::StagingLayout(const Cluster &cluster, int32_t worldSize,
                              std::span<const Route> routes,
                              std::span<const int64_t> windowBytes)
@@ -50,8 +78,7 @@ void StagingLayout::placeShared(const Cluster &cluster,
     auto [entry, isNew] = areaOfGroup.try_emplace(
         {route.over.data(), gathers ? anyRoot : *route.via}, areas.size());
     if (isNew)
-      areas.push_back({route.carrier, route.over, *route.via,
-                       gathers ? countRails(cluster, route.over) : 1});
+      areas.push_back({route.carrier, route.over, *route.via});
     int64_t &fill = laneFill[{entry->second, *route.via}];
     windows[i].atRelay = std::exchange(fill, fill + windows[i].bytes);
     SharedArea &area = areas[entry->second];
@@ -67,6 +94,8 @@ void StagingLayout::placeShared(const Cluster &cluster,
                            [&](size_t i) { return areas[i].over.size(); });
   for (size_t index : order) {
     SharedArea &area = areas[index];
+    if (area.carrier == Carrier::AllGather)
+      area.rails = fastestGather(cluster, area.over, area.laneBytes).rails;
     for (Rank rank : area.over)
       area.offset = std::max(area.offset, used[rank]);
     for (Rank rank : area.over)
@@ -88,6 +117,7 @@ void StagingLayout::placePrivate(const Route &route, Window &window) {
     return;
   }
 
+  window.atTargets.reserve(route.to.size());
   for (Rank rank : route.to)
     window.atTargets.push_back(take(rank, window.bytes));
   auto placeOn = [&](Rank rank) {

@@ -3,23 +3,9 @@
 #ifndef RESHARD_PASSES_SUPPORT_STAGINGLAYOUT_H
 #define RESHARD_PASSES_SUPPORT_STAGINGLAYOUT_H
 
-#include "dialect/Keywords.h"
+#include "passes/support/Route.h"
 
 namespace reshard {
-
-/// With two, one round is on the wire while its neighbours are copied.
-inline constexpr int32_t stagingSlots = 2;
-
-/// How one stream travels. Equal sets of ranks must be the same array.
-struct Route {
-  Carrier carrier = Carrier::Send;
-  /// None for a stream that stays on each of its ranks.
-  std::optional<Rank> from;
-  std::optional<Rank> via;
-  Ranks to;
-  Ranks over;
-  int64_t bytes = 0;
-};
 
 /// Staging that a group shares at one offset, for one collective.
 struct SharedArea {
@@ -36,6 +22,15 @@ struct SharedArea {
   }
 };
 
+/// An all-gather is one ring through all its ranks, or where that is slower,
+/// one on each rail and then one within each host.
+struct Gather {
+  int64_t rails = 1;
+  double seconds = 0;
+};
+
+Gather fastestGather(const Cluster &cluster, Ranks over, int64_t laneBytes);
+
 /// One stream's window, and where it lies.
 struct Window {
   int64_t bytes = 0;
@@ -43,6 +38,9 @@ struct Window {
   /// One offset per rank of the route's `to`, or one for all that hold it.
   std::vector<int64_t> atTargets;
   int64_t atRelay = 0;
+
+  /// Where it lies on a rank that sends give it to, or take it from.
+  int64_t offsetOn(const Route &route, Rank rank) const;
 };
 
 class StagingLayout {

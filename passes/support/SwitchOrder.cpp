@@ -3,6 +3,7 @@
 #include "dialect/Quantities.h"
 #include "passes/check/MemoryModel.h"
 #include "runtime/plan/Error.h"
+#include "runtime/plan/Overheads.h"
 
 #include <ranges>
 
@@ -19,28 +20,8 @@ struct Candidate {
   int64_t deviceBytes() const { return peaks.device.total(); }
 };
 
-/// Every order, cheapest first.
-std::vector<Candidate> allCandidates(const Plan &plan) {
-  MemoryModel model(plan);
-  std::vector<Candidate> candidates;
-  for (bool weightsFirst : {false, true}) {
-    for (unsigned bits = 0; bits < 1U << numStateKinds; ++bits) {
-      StateKinds kinds(bits);
-      if (weightsFirst && !kinds[weightsBit])
-        continue;
-      std::vector<Action> enter =
-          orderEntry(plan.memory.rollout, kinds, weightsFirst);
-      candidates.push_back({kinds, enter, model.peaks(enter)});
-    }
-  }
-  std::ranges::stable_sort(candidates, {}, [](const Candidate &candidate) {
-    return std::pair(candidate.peaks.pinnedPerRank, candidate.kinds.count());
-  });
-  return candidates;
-}
-
-} // namespace
-
+/// The way in that takes `kinds` off the device. Weights are sent from the
+/// device, which is faster, unless `weightsFirst`.
 std::vector<Action> orderEntry(RolloutMemory rollout, StateKinds kinds,
                                bool weightsFirst) {
   std::vector<Action> enter;
@@ -65,6 +46,122 @@ std::vector<Action> orderEntry(RolloutMemory rollout, StateKinds kinds,
   return enter;
 }
 
+/// Every order, cheapest first.
+std::vector<Candidate> allCandidates(const Plan &plan, MemoryModel &model) {
+  std::vector<Candidate> candidates;
+  for (bool weightsFirst : {false, true}) {
+    for (unsigned bits = 0; bits < 1U << numStateKinds; ++bits) {
+      StateKinds kinds(bits);
+      if (weightsFirst && !kinds[weightsBit])
+        continue;
+      std::vector<Action> enter =
+          orderEntry(plan.memory.rollout, kinds, weightsFirst);
+      candidates.push_back({kinds, enter, model.peaks(enter)});
+    }
+  }
+  std::ranges::stable_sort(candidates, {}, [](const Candidate &candidate) {
+    return std::pair(candidate.peaks.pinnedPerRank, candidate.kinds.count());
+  });
+  return candidates;
+}
+
+/// Improves an order that fits, as far as the limit allows.
+class Refiner {
+public:
+  Refiner(const Plan &plan, MemoryModel &model, const Candidate &start)
+      : plan(plan), model(model), enter(start.enter),
+        limit(plan.memory.deviceLimit.value_or(impliedLimit(start))) {}
+
+  /// Lets as much of each kind stay as there is room for.
+  void offloadLess() {
+    // Flat buffers leave whole, and so would mostly stay in name only.
+    if (plan.layouts.train.flatStorage)
+      return;
+    for (size_t index = enter.size(); index-- > 0;) {
+      if (enter[index].kind != ActionKind::Offload)
+        continue;
+      int64_t most = 0;
+      for (Rank rank : plan.layouts.train.ranks)
+        most = std::max(most, model.copiedBytes(rank, enter[index]));
+      // A finer step would gain less than a storage.
+      constexpr int64_t steps = 256;
+      std::vector<Action> trial = enter;
+      auto fitsWith = [&](int64_t step) {
+        trial[index].stays = most * step / steps;
+        return fits(trial);
+      };
+      auto tried = std::views::iota(int64_t{1}, steps);
+      int64_t fitting =
+          std::ranges::partition_point(tried, fitsWith) - tried.begin();
+      enter[index].stays = most * fitting / steps;
+    }
+  }
+
+  /// Moves offloads behind the transfer, so that they copy during it.
+  void overlap() {
+    if (auto streaming = std::ranges::find(
+            enter, ActionKind::TransferAndOffload, &Action::kind);
+        streaming != enter.end()) {
+      // Each round that frees memory waits for all copies, so none can overlap.
+      if (!plan.memory.deviceLimit)
+        return;
+      std::vector<Action> trial = enter;
+      auto transfer = trial.begin() + (streaming - enter.begin());
+      transfer->kind = ActionKind::Transfer;
+      trial.insert(transfer + 1, {ActionKind::Offload, StateKind::Weights});
+      if (!accept(trial))
+        return;
+    }
+    for (StateKind kind : {StateKind::Optimizer, StateKind::Master}) {
+      std::vector<Action> trial = enter;
+      auto offload = std::ranges::find_if(trial, [&](Action action) {
+        return action.kind == ActionKind::Offload && action.state == kind;
+      });
+      if (offload == trial.end())
+        continue;
+      std::rotate(
+          offload, offload + 1,
+          std::ranges::find(trial, ActionKind::Transfer, &Action::kind) + 1);
+      accept(trial);
+    }
+  }
+
+  std::vector<Action> finish() && { return std::move(enter); }
+
+private:
+  /// With no stated limit, the peak may not rise, but for what verifying takes;
+  /// or only so far that a named cluster's devices have a fifth to spare.
+  int64_t impliedLimit(const Candidate &start) const {
+    int64_t tables = start.peaks.device[MemoryUse::Tables];
+    int64_t same = start.deviceBytes() + verifyScratchBytes +
+                   roundUp(tables, driverPageBytes);
+    return std::max(
+        same, plan.cluster.chosen ? plan.cluster.deviceMemory / 5 * 4 : 0);
+  }
+
+  bool fits(std::span<const Action> trial) {
+    return model.peaks(trial).device.total() <= limit;
+  }
+
+  bool accept(const std::vector<Action> &trial) {
+    bool good = fits(trial);
+    if (good)
+      enter = trial;
+    return good;
+  }
+
+  const Plan &plan;
+  MemoryModel &model;
+  std::vector<Action> enter;
+  int64_t limit;
+};
+
+} // namespace
+
+std::vector<Action> plainEntry() {
+  return orderEntry(RolloutMemory::Resident, {}, false);
+}
+
 std::vector<Action> orderExit(std::span<const Action> enter) {
   std::vector<Action> exit{{ActionKind::Sleep}};
   for (Action action : enter | std::views::reverse) {
@@ -78,6 +175,18 @@ std::vector<Action> orderExit(std::span<const Action> enter) {
   return exit;
 }
 
+int64_t leastDeviceBytes(const Plan &plan,
+                         std::optional<StateKinds> requested) {
+  MemoryModel model(plan);
+  StateKinds kinds = requested.value_or(StateKinds().set());
+  int64_t least = INT64_MAX;
+  for (bool weightsFirst : {false, true})
+    least = std::min(
+        least, model.peaks(orderEntry(plan.memory.rollout, kinds, weightsFirst))
+                   .device.total());
+  return least;
+}
+
 std::vector<Action> orderWithinLimits(const Plan &plan,
                                       std::optional<StateKinds> requested) {
   int64_t deviceLimit = plan.memory.deviceLimit.value_or(INT64_MAX);
@@ -89,21 +198,41 @@ std::vector<Action> orderWithinLimits(const Plan &plan,
     return candidate.peaks.pinnedPerHost <= hostLimit;
   };
 
-  std::vector<Candidate> all = allCandidates(plan);
+  MemoryModel model(plan);
+  auto refine = [&](const Candidate &candidate) {
+    Refiner refiner(plan, model, candidate);
+    if (!requested)
+      refiner.offloadLess();
+    refiner.overlap();
+    return std::move(refiner).finish();
+  };
+  if (requested) {
+    std::vector<Action> enter =
+        orderEntry(plan.memory.rollout, *requested, false);
+    if (Candidate usual{*requested, enter, model.peaks(enter)};
+        fitsDevice(usual) && fitsHost(usual))
+      return refine(usual);
+  }
+
+  std::vector<Candidate> all = allCandidates(plan, model);
   std::vector<Candidate> allowed = all;
   std::erase_if(allowed, [&](const Candidate &candidate) {
     return requested && candidate.kinds != *requested;
   });
-  for (const Candidate &candidate : allowed)
-    if (fitsDevice(candidate) && fitsHost(candidate))
-      return candidate.enter;
-
-  if (auto found = std::ranges::find_if(allowed, fitsDevice);
-      found != allowed.end())
-    refuse("the switch pins ", formatBytes(found->peaks.pinnedPerHost),
+  int64_t leastPinned = INT64_MAX;
+  for (const Candidate &candidate : allowed) {
+    if (!fitsDevice(candidate))
+      continue;
+    std::vector<Action> enter = refine(candidate);
+    int64_t pinned = model.peaks(enter).pinnedPerHost;
+    if (pinned <= hostLimit)
+      return enter;
+    leastPinned = std::min(leastPinned, pinned);
+  }
+  if (leastPinned != INT64_MAX)
+    refuse("the switch pins ", formatBytes(leastPinned),
            " on one host, over the limit of ", formatBytes(hostLimit),
-           "; the least that works is --host-memory ",
-           found->peaks.pinnedPerHost);
+           "; the least that works is --host-memory ", leastPinned);
 
   const Candidate &best =
       *std::ranges::min_element(allowed, {}, &Candidate::deviceBytes);

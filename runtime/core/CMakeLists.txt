@@ -24,6 +24,7 @@ add_library(ReshardCore STATIC
   meeting/Rendezvous.cpp
   meeting/Roles.cpp
   meeting/StoreClient.cpp
+  meeting/SubsetPoll.cpp
   meeting/Watchdog.cpp
   support/Serialization.cpp
   support/System.cpp)
@@ -35,6 +36,7 @@ target_compile_options(ReshardCore PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-ffp-contrac
 add_library(ReshardSwitch STATIC
   switch/Enter.cpp
   switch/Inventory.cpp
+  switch/Offloads.cpp
   switch/Room.cpp
   switch/Sharing.cpp
   switch/Switch.cpp)

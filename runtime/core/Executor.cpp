@@ -2,6 +2,8 @@
 
 #include "runtime/core/execution/Replicas.h"
 #include "runtime/core/execution/Runner.h"
+#include "runtime/core/meeting/SubsetPoll.h"
+#include "runtime/plan/Inboxes.h"
 
 #include <unistd.h>
 
@@ -18,6 +20,9 @@ void validateOptions(const BindOptions &options) {
     refuse("an executor needs a plan and a store");
   if (options.rank < 0)
     refuse("rank must be 0 or more, not ", options.rank);
+  if (options.plan->partOf.value_or(options.rank) != options.rank)
+    refuse("rank ", options.rank, " was given the part of rank ",
+           *options.plan->partOf);
   validateTimeout(options.wait.seconds);
 }
 
@@ -55,9 +60,8 @@ void requireAuditable(const Binding &binding) {
   for (size_t index = 0; index < binding.plan->phases.size(); ++index) {
     const Phase &phase = binding.plan->phases[index];
     bool fillsWorkspace = !phase.measures.empty();
-    for (const Stream &stream : phase.streams)
-      for (const Move &move : stream.moves)
-        fillsWorkspace |= targetSide(layouts, move) == Side::Workspace;
+    for (Id buffer : targetsOf(layouts, phase))
+      fillsWorkspace |= layouts.buffers[buffer].side == Side::Workspace;
     if (fillsWorkspace && binding.schedule.phaseBatches[index] == 0)
       refuse("the plan cannot be audited, because one phase both fills the "
              "workspace and writes the engine's tensors; give each its own");
@@ -78,6 +82,7 @@ void forEach(std::function<void(int64_t)> one,
 class Executor::Impl {
 public:
   explicit Impl(BindOptions given);
+  void bind(BindOptions given, Roles roles);
 
   enum class Progress : uint8_t { Idle, Prepared, Transferred };
   /// Takes a step of a run. If the step throws, the run is over.
@@ -103,6 +108,7 @@ public:
   std::optional<Runner> runner;
   std::optional<int64_t> version;
   bool intact = true;
+  bool runsSubset = false;
   /// False where `replicas` leaves this process's engine out.
   bool takesVersions = true;
   const pid_t maker = getpid();
@@ -121,6 +127,8 @@ public:
 
 Executor::Impl::Impl(BindOptions given) {
   validateOptions(given);
+  if (!given.replicas && !given.plan->layouts.replicas.empty())
+    given.replicas = given.plan->layouts.replicas;
   Roles roles(*given.plan, given.replicas);
   if (std::optional<Error> misplaced = misplacedSide(given)) {
     given.refusal = misplaced;
@@ -132,11 +140,30 @@ Executor::Impl::Impl(BindOptions given) {
       !given.rollout || roles.has(given.rank, Side::Rollout) ||
       std::ranges::count(given.plan->layouts.rollout.ranks, given.rank) == 0;
   if (hasRole(given, roles)) {
-    binding.emplace(std::move(given), std::move(roles));
-    binding->collectively([&] { runner.emplace(*binding); });
+    bind(std::move(given), std::move(roles));
   } else if (given.refusal) {
     throw mergeRefusals({{given.rank, *given.refusal}});
   }
+}
+
+void Executor::Impl::bind(BindOptions given, Roles roles) {
+  std::optional<SubsetPoll> poll;
+  if (!roles.arePlanned()) {
+    poll.emplace(given.store, given.name, given.wait, roles,
+                 memberFor(given, roles));
+    runsSubset = poll->isUnanimous();
+  }
+  if (runsSubset) {
+    given.plan = given.subset.plan;
+    given.checksum = given.subset.checksum;
+    roles = Roles(*given.plan, given.replicas);
+  }
+  binding.emplace(std::move(given), std::move(roles));
+  binding->collectively([&] {
+    runner.emplace(*binding);
+    if (poll)
+      poll->sweep();
+  });
 }
 
 void Executor::Impl::note(const char *name) {
@@ -293,6 +320,8 @@ void Executor::agree(const std::optional<Error> &refusal) {
   else if (refusal)
     throw Error(*refusal);
 }
+
+bool Executor::runsSubset() const { return impl->runsSubset; }
 
 void Executor::setTimeout(double seconds) {
   validateTimeout(seconds);

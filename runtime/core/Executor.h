@@ -11,6 +11,12 @@ namespace reshard {
 
 class Binding;
 
+/// A plan compiled for only some engines, and planChecksum of its bytes.
+struct SubsetPlan {
+  std::shared_ptr<const Plan> plan;
+  uint64_t checksum = 0;
+};
+
 struct BindOptions {
   std::shared_ptr<const Plan> plan;
   /// planChecksum of the plan's bytes.
@@ -26,7 +32,7 @@ struct BindOptions {
   std::optional<SideTensors> train;
   std::optional<SideTensors> rollout;
   /// The engines that take part, by their place on the rollout's `replicas`
-  /// axis; all by default. The others need not be alive.
+  /// axis; by default all that the plan serves. The others need not be alive.
   std::optional<std::vector<int32_t>> replicas;
 
   /// False sends everything through staging and the transport.
@@ -49,6 +55,9 @@ struct BindOptions {
   /// and the second to audit such a plan.
   Replay replay;
   Rehearsal rehearse;
+  /// For just `replicas`. It takes the place of `plan` if all processes have
+  /// it.
+  SubsetPlan subset;
 };
 
 struct RunOptions {
@@ -128,6 +137,9 @@ public:
 
   /// A barrier over all processes. If any passes a refusal, all throw it.
   void agree(const std::optional<Error> &refusal = std::nullopt);
+
+  /// Whether BindOptions::subset has taken the place of the plan.
+  bool runsSubset() const;
 
   /// Replaces WaitPolicy::seconds, as when binding needs longer than runs do.
   void setTimeout(double seconds);

@@ -9,8 +9,9 @@
 
 namespace reshard {
 
-/// Never empty, and never to or from this rank. Messages between two ranks
-/// match in the order listed, and both ends give the same size.
+/// Never empty. Messages between two ranks match in the order listed, and both
+/// ends give the same size. Only with TransportSetup::overlapsLinks can the
+/// peer be this rank itself.
 struct Message {
   Rank peer = 0;
   std::byte *data = nullptr;
@@ -36,7 +37,21 @@ struct WireStep {
   std::span<const Message> sends;
   std::span<const Message> receives;
   std::span<const GroupCall> collectives;
+  /// Some rank may have more than peersPerNcclGroup peers in it.
+  bool manyPeers = true;
 };
+
+/// Visits each message that `rank` sends to itself, with where it arrives.
+template <typename Visit>
+void forEachOwnMessage(const WireStep &step, Rank rank, Visit visit) {
+  auto target = step.receives.begin();
+  for (const Message &message : step.sends)
+    if (message.peer == rank) {
+      target =
+          std::ranges::find(target, step.receives.end(), rank, &Message::peer);
+      visit(message, target++->data);
+    }
+}
 
 /// The destructor is local: it waits for no peer.
 class Transport {
@@ -82,6 +97,9 @@ struct TransportSetup {
   Memory *staging = nullptr;
   /// For the waits of setting up.
   const WaitPolicy &policy;
+  /// The plan counts on messages within a host and between hosts travelling at
+  /// the same time.
+  bool overlapsLinks = false;
 };
 
 /// Called by all members at once, and only if some rank has bytes to send.

@@ -3,6 +3,8 @@
 #include "runtime/cpu/CpuDevice.h"
 #include "runtime/cpu/HostLink.h"
 
+#include <cstring>
+
 namespace reshard {
 namespace {
 
@@ -146,10 +148,15 @@ void CpuTransport::perform(const GroupCall &call) {
 }
 
 void CpuTransport::perform(const WireStep &step) {
+  forEachOwnMessage(step, rank, [](const Message &sent, std::byte *target) {
+    std::memcpy(target, sent.data, sent.bytes);
+  });
   for (const Message &message : step.sends)
-    send(message);
+    if (message.peer != rank)
+      send(message);
   for (const Message &message : step.receives)
-    receive(message);
+    if (message.peer != rank)
+      receive(message);
   flush();
   for (const GroupCall &call : step.collectives)
     perform(call);

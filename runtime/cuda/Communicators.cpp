@@ -2,6 +2,7 @@
 
 #include "runtime/core/meeting/StoreClient.h"
 #include "runtime/cuda/Cleanup.h"
+#include "runtime/plan/Channels.h"
 
 namespace reshard::cuda {
 
@@ -9,15 +10,15 @@ namespace {
 
 constexpr std::chrono::seconds abortDeadline{3};
 
-/// NCCL rates a network channel at 14 GB/s, so it takes four to fill a 400G
-/// link. Left alone, it gives a peer in a large job only one.
-constexpr int channelsPerNetworkPeer = 4;
+/// A call is usually done within this, and the shortest sleep takes as long.
+constexpr std::chrono::microseconds spinTime{100};
 
 NcclConfig configFor(const TransportSetup &setup,
                      const std::vector<Rank> &members) {
   NcclConfig config;
   config.blocking = 0;
-  config.nChannelsPerNetPeer = channelsPerNetworkPeer;
+  config.nChannelsPerNetPeer =
+      setup.overlapsLinks ? channelsPerOverlappingPeer : channelsPerNetworkPeer;
   // Messages never use NVLS. No config turns it off, but this shrinks it.
   if (std::ranges::find(setup.groups, members) == setup.groups.end())
     config.nvlsCTAs = 1;
@@ -65,6 +66,10 @@ bool Communicator::isReady() const {
 }
 
 void Communicator::settle(const WaitPolicy &policy, Ranks peers) const {
+  for (Clock::time_point end = Clock::now() + spinTime; Clock::now() < end;
+       std::this_thread::yield())
+    if (isReady())
+      return;
   pollUntil(
       policy, "NCCL to reach its peers", [&] { return isReady(); }, peers);
 }

@@ -2,31 +2,38 @@
 
 namespace reshard::cuda {
 
-NcclGrouper::NcclGrouper(Ranks members, Ranks hostMates, Rank rank)
-    : members(members), hostMates(hostMates), self(indexOf(rank)) {}
+NcclGrouper::NcclGrouper(Ranks members, Ranks hostMates, Rank rank,
+                         bool overlapsLinks)
+    : members(members), hostMates(hostMates), self(indexOf(rank)),
+      overlapsLinks(overlapsLinks) {}
 
 int NcclGrouper::indexOf(Rank rank) const {
   return std::ranges::lower_bound(members, rank) - members.begin();
 }
 
-void NcclGrouper::add(std::span<const Message> messages, bool sending) {
+void NcclGrouper::add(std::span<const Message> messages, bool sending,
+                      bool manyPeers) {
   int size = members.size();
   repeats.assign(size, 0);
   for (const Message &message : messages) {
     int peer = indexOf(message.peer);
-    int distance = ((sending ? peer - self : self - peer) + size) % size;
+    if (peer == self)
+      continue;
     bool local = std::ranges::binary_search(hostMates, message.peer);
     // A host's few ranks all fit one group, however far apart they are.
     bool fits = local && std::ssize(hostMates) <= peersPerNcclGroup;
-    int band = fits ? 0 : distance / peersPerNcclGroup;
-    calls.push_back({{repeats[peer]++, local, band}, sending, &message});
+    int band = fits || !manyPeers
+                   ? 0
+                   : bandOf(sending ? self : peer, sending ? peer : self, size);
+    calls.push_back(
+        {{repeats[peer]++, local && !overlapsLinks, band}, sending, &message});
   }
 }
 
 std::span<const NcclGroup> NcclGrouper::group(const WireStep &step) {
   calls.clear();
-  add(step.sends, true);
-  add(step.receives, false);
+  add(step.sends, true, step.manyPeers);
+  add(step.receives, false, step.manyPeers);
   std::ranges::sort(calls, {}, &NcclCall::key);
   groups.clear();
   for (auto first = calls.begin(); first != calls.end();) {

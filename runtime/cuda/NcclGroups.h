@@ -10,18 +10,16 @@
 #define RESHARD_RUNTIME_CUDA_NCCLGROUPS_H
 
 #include "runtime/core/Transport.h"
+#include "runtime/plan/Channels.h"
 
 namespace reshard::cuda {
-
-/// The most peers that a rank sends to, or receives from, in one group.
-inline constexpr int peersPerNcclGroup = 128;
 
 struct NcclGroupKey {
   /// How many messages of the step went the same way before.
   int repeat = 0;
   /// Whether the messages stay on a host, and so take its communicator.
   bool local = false;
-  /// The distance from sender to receiver, in units of peersPerNcclGroup.
+  /// As bandOf says.
   int band = 0;
 
   auto operator<=>(const NcclGroupKey &) const = default;
@@ -40,19 +38,23 @@ using NcclGroup = std::span<const NcclCall>;
 class NcclGrouper {
 public:
   /// `hostMates` are the members on this rank's host. Both are ascending, and
-  /// outlive the grouper.
-  NcclGrouper(Ranks members, Ranks hostMates, Rank rank);
+  /// outlive the grouper. With
+  /// `overlapsLinks`, no message counts as local.
+  NcclGrouper(Ranks members, Ranks hostMates, Rank rank,
+              bool overlapsLinks = false);
 
-  /// The step's messages, group by group. They hold until the next call.
+  /// The step's messages with others, group by group. They hold until the next
+  /// call.
   std::span<const NcclGroup> group(const WireStep &step);
 
 private:
   int indexOf(Rank rank) const;
-  void add(std::span<const Message> messages, bool sending);
+  void add(std::span<const Message> messages, bool sending, bool manyPeers);
 
   Ranks members;
   Ranks hostMates;
   int self;
+  bool overlapsLinks;
   std::vector<int> repeats;
   std::vector<NcclCall> calls;
   std::vector<NcclGroup> groups;

@@ -25,13 +25,15 @@ private:
 
   std::shared_ptr<CudaDevice> device;
   Rank rank;
+  std::vector<Rank> mates;
   /// For warming up. It outlives the communicators, whose kernels may be stuck.
   std::unique_ptr<Memory> scratch;
   Communicators communicators;
   /// Of all members, for messages between hosts.
   const Communicator *world = nullptr;
   /// For messages within this host. NCCL would give those of `world` no more
-  /// channels than the network's. Null if the rank is alone here.
+  /// channels than the network's. Null if the rank is alone here, or if both
+  /// kinds of message must share an NCCL group to overlap.
   const Communicator *host = nullptr;
   /// Null for a group in which this rank has no peer.
   std::vector<const Communicator *> groups;
@@ -50,13 +52,13 @@ std::vector<Rank> hostMatesIn(const TransportSetup &setup) {
 
 NcclTransport::NcclTransport(std::shared_ptr<CudaDevice> gpu,
                              const TransportSetup &setup)
-    : device(std::move(gpu)), rank(setup.rank),
+    : device(std::move(gpu)), rank(setup.rank), mates(hostMatesIn(setup)),
       communicators(device->context()) {
   Context::Scope scope(device->context());
   world = &communicators.join(setup, "nccl/world", setup.members);
-  if (std::vector<Rank> mates = hostMatesIn(setup); mates.size() > 1)
+  if (mates.size() > 1 && !setup.overlapsLinks)
     host = &communicators.join(setup, concat("nccl/host/", mates[0]), mates);
-  grouper.emplace(world->members, host ? host->members : Ranks(), rank);
+  grouper.emplace(world->members, mates, rank, setup.overlapsLinks);
   for (const std::vector<Rank> &members : setup.groups) {
     bool hasPeer =
         members.size() > 1 && std::ranges::binary_search(members, rank);
@@ -98,6 +100,9 @@ void NcclTransport::warmUp(Ranks sendsTo, Ranks receivesFrom,
 
 void NcclTransport::enqueue(const WireStep &step, const WaitPolicy &policy) {
   Context::Scope scope(device->context());
+  forEachOwnMessage(step, rank, [&](const Message &sent, std::byte *target) {
+    device->copy(Lane::Wire, target, sent.data, sent.bytes);
+  });
   for (NcclGroup calls : grouper->group(step))
     issue(calls, policy);
   for (const GroupCall &call : step.collectives)

@@ -99,6 +99,7 @@ void Registry::freeCopy(Entry &entry) {
   if (!entry.copy.empty())
     arenas.at(&entry.storage->pool()).free(std::exchange(entry.copy, {}));
   entry.frozenAt.reset();
+  entry.copiedAhead = false;
 }
 
 void Registry::forgetDead() {
@@ -169,7 +170,7 @@ void Registry::offload(std::span<const OffloadRequest> requests,
     if (request.target == Residency::Frozen && entry.frozenAt == request.writes)
       continue;
     entry.frozenAt.reset();
-    if (keepsValues(request.target))
+    if (!std::exchange(entry.copiedAhead, false) && keepsValues(request.target))
       device.copy(Lane::Host, entry.copy.data(), entry.storage->bytes().data(),
                   entry.size);
   }
@@ -193,6 +194,37 @@ void Registry::offload(std::span<const OffloadRequest> requests,
                          : std::nullopt;
   }
   finish(std::move(batch), options);
+}
+
+void Registry::copyAhead(std::span<const OffloadRequest> requests,
+                         const WaitPolicy &policy) {
+  Lock lock(*this);
+  settle(policy);
+  Batch batch({.wait = policy});
+  for (Entry *entry : reserveCopies(requests)) {
+    if (entry->residency != Residency::Resident || entry->size == 0 ||
+        entry->copiedAhead)
+      continue;
+    Device &device = batch.join(entry->storage->pool());
+    entry->frozenAt.reset();
+    device.copy(Lane::Host, entry->copy.data(), entry->storage->bytes().data(),
+                entry->size);
+    entry->copiedAhead = true;
+  }
+}
+
+void Registry::dropCopiesAhead(std::span<const Storage::Key> keys,
+                               const WaitPolicy &policy) {
+  Lock lock(*this);
+  settle(policy);
+  Batch batch({.blocking = false});
+  for (Storage::Key key : keys)
+    if (auto found = entries.find(key);
+        found != entries.end() &&
+        std::exchange(found->second.copiedAhead, false))
+      batch.join(found->second.storage->pool());
+  batch.close();
+  batch.wait(policy);
 }
 
 void Registry::attachAll(std::span<Entry *const> away, Packing packing) {
@@ -303,7 +335,7 @@ void Registry::trim() {
   settle();
   forgetDead();
   for (auto &[_, entry] : entries)
-    if (!keepsValues(entry.residency) && !entry.frozenAt)
+    if (!keepsValues(entry.residency) && !entry.frozenAt && !entry.copiedAhead)
       freeCopy(entry);
   for (auto &[_, arena] : arenas)
     arena.trim();

@@ -55,6 +55,13 @@ public:
   /// off its device stays so, though its values may be dropped.
   void offload(std::span<const OffloadRequest> requests,
                const MoveOptions &options = {});
+  /// Starts the copies of an offload that is to come, and frees nothing. Until
+  /// that offload or `dropCopiesAhead`, the values must not change.
+  void copyAhead(std::span<const OffloadRequest> requests,
+                 const WaitPolicy &policy = {});
+  /// Waits for the copies that no offload has taken over, and forgets them.
+  void dropCopiesAhead(std::span<const Storage::Key> keys,
+                       const WaitPolicy &policy = {});
   /// Skips what is resident. If the device is too full, nothing has moved.
   void reload(std::span<const Storage::Key> keys,
               const MoveOptions &options = {});
@@ -89,6 +96,8 @@ private:
     /// The request's `writes` when `copy` was made, if that was as Frozen.
     std::optional<int64_t> frozenAt;
     const std::byte *packedAt = nullptr;
+    /// `copy` has been enqueued for the next offload.
+    bool copiedAhead = false;
   };
 
   /// The copies of one call.

@@ -20,6 +20,7 @@ add_library(ReshardPlan STATIC
   Layouts.cpp
   Mesh.cpp
   Names.cpp
+  Pipelining.cpp
   Plan_generated.h
   PlanFile.cpp
   RankSets.cpp

@@ -9,8 +9,9 @@ namespace reshard {
 
 std::string encodePlan(const Plan &plan);
 
-/// Checks the encoding alone; the result has yet to be validated.
-Plan decodePlan(std::string_view body);
+/// Checks the encoding alone; the result has yet to be validated. With a rank,
+/// it decodes only that rank's part.
+Plan decodePlan(std::string_view body, std::optional<Rank> rank = std::nullopt);
 
 } // namespace reshard
 

@@ -2,6 +2,7 @@
 
 #include "runtime/plan/Error.h"
 #include "runtime/plan/Plan_generated.h"
+#include "runtime/plan/Validate.h"
 
 #include <cstring>
 
@@ -21,6 +22,9 @@ std::optional<int64_t> limit(int64_t bytes) {
 class Decoder {
   /// Tables may share a vector, so a small file could expand without bound.
   size_t elementsLeft;
+  Plan result;
+  /// In a rank's part, whether each rank set has that rank.
+  std::vector<bool> hasRank;
 
   void spend(size_t elements) {
     if (elements > elementsLeft)
@@ -28,21 +32,26 @@ class Decoder {
     elementsLeft -= elements;
   }
 
-  template <typename T> auto all(const flatbuffers::Vector<T> *values) {
-    spend(values->size());
-    // The verifier only aligns a vector's length field.
+  /// The verifier only aligns a vector's length field.
+  template <typename T>
+  static void requireAligned(const flatbuffers::Vector<T> *values) {
     using Element = std::remove_pointer_t<T>;
     if (reinterpret_cast<uintptr_t>(values->Data()) % alignof(Element) != 0 &&
         values->size() != 0)
       refuse("malformed plan: a misaligned vector");
+  }
+
+  template <typename T> auto all(const flatbuffers::Vector<T> *values) {
+    spend(values->size());
+    requireAligned(values);
     if constexpr (std::is_arithmetic_v<T>) {
       return std::vector<T>(values->data(), values->data() + values->size());
     } else {
-      std::vector<decltype(read(values->Get(0)))> result;
-      result.reserve(values->size());
+      std::vector<decltype(read(values->Get(0)))> items;
+      items.reserve(values->size());
       for (const auto *value : *values)
-        result.push_back(read(value));
-      return result;
+        items.push_back(read(value));
+      return items;
     }
   }
 
@@ -169,7 +178,9 @@ class Decoder {
             all(layouts->pieces()),
             all(layouts->paddings()),
             all(layouts->states()),
-            limit(layouts->replay_scratch())};
+            limit(layouts->replay_scratch()),
+            layouts->replicas() ? all(layouts->replicas())
+                                : std::vector<int32_t>()};
   }
 
   Cluster read(const fb::Cluster *cluster) {
@@ -185,12 +196,18 @@ class Decoder {
     std::optional<TargetDevice> device;
     if (memory->device() != -1)
       device = enumerator(memory->device(), TargetDevice::Cuda);
+    std::vector<Action> enter = all(memory->enter());
+    if (memory->stays()) {
+      std::vector<int64_t> stays = all(memory->stays());
+      for (size_t i = 0; i < std::min(enter.size(), stays.size()); ++i)
+        enter[i].stays = stays[i];
+    }
     return {enumerator(memory->rollout(), RolloutMemory::Managed),
             memory->kv_cache(),
             memory->reserve(),
             limit(memory->device_limit()),
             limit(memory->host_limit()),
-            all(memory->enter()),
+            std::move(enter),
             all(memory->exit()),
             device};
   }
@@ -208,29 +225,105 @@ class Decoder {
     return {send->stream(), send->from(), send->offset(), read(send->to())};
   }
 
+  Forward read(const fb::Forward *forward) {
+    return {forward->from(), forward->offset(), forward->bytes(),
+            read(forward->to())};
+  }
+
   Step read(const fb::Step *step) {
-    return {all(step->sends()), all(step->collectives())};
+    return {all(step->sends()), all(step->collectives()),
+            step->forwards() ? all(step->forwards()) : std::vector<Forward>()};
+  }
+
+  bool isHere(const fb::Places *places) const {
+    validateId(places->ranks(), hasRank.size(), "rank set");
+    return hasRank[places->ranks()];
+  }
+
+  Step readPart(const fb::Step *step, std::vector<bool> &handled) {
+    spend(step->sends()->size());
+    Step part{{}, all(step->collectives())};
+    for (const fb::Send *send : *step->sends())
+      if (send->from() == result.partOf || isHere(send->to())) {
+        validateId(send->stream(), handled.size(), "stream");
+        handled[send->stream()] = true;
+        part.sends.push_back(read(send));
+      }
+    if (!step->forwards())
+      return part;
+    spend(step->forwards()->size());
+    for (const fb::Forward *forward : *step->forwards())
+      if (forward->from() == result.partOf || isHere(forward->to()))
+        part.forwards.push_back(read(forward));
+    return part;
+  }
+
+  void noteTargets(const fb::Stream *stream, std::vector<bool> &written) {
+    const std::vector<Piece> &pieces = result.layouts.pieces;
+    spend(stream->moves()->size());
+    requireAligned(stream->moves());
+    for (const fb::Move *move : *stream->moves()) {
+      validateId(move->target(), pieces.size(), "piece");
+      Id buffer = pieces[move->target()].buffer;
+      validateId(buffer, written.size(), "buffer");
+      written[buffer] = true;
+    }
+  }
+
+  void readPart(const fb::Phase *phase, Phase &part) {
+    std::vector<bool> handled(phase->streams()->size());
+    std::vector<bool> written(result.layouts.buffers.size());
+    spend(handled.size() + phase->steps()->size());
+    for (const fb::Step *step : *phase->steps())
+      part.steps.push_back(readPart(step, handled));
+    part.streams.resize(handled.size());
+    for (size_t id = 0; id < handled.size(); ++id) {
+      const fb::Stream *stream = phase->streams()->Get(id);
+      if (handled[id] || isHere(stream->pack()) || isHere(stream->unpack()))
+        part.streams[id] = read(stream);
+      else
+        noteTargets(stream, written);
+    }
+    for (Id buffer = 0; buffer < std::ssize(written); ++buffer)
+      if (written[buffer])
+        part.otherTargets.push_back(buffer);
   }
 
   Phase read(const fb::Phase *phase) {
-    return {phase->rounds(),       phase->waits(),      all(phase->measures()),
-            all(phase->streams()), all(phase->steps()), all(phase->relayed())};
+    Phase decoded{.rounds = phase->rounds(),
+                  .waits = phase->waits(),
+                  .measures = all(phase->measures()),
+                  .relayed = all(phase->relayed()),
+                  .pipelined = phase->pipelined()};
+    if (result.partOf) {
+      readPart(phase, decoded);
+    } else {
+      decoded.streams = all(phase->streams());
+      decoded.steps = all(phase->steps());
+    }
+    return decoded;
   }
 
 public:
   explicit Decoder(size_t bodyBytes) : elementsLeft(bodyBytes) {}
 
-  Plan read(const fb::Plan *plan) {
-    return {read(plan->layouts()), read(plan->cluster()),
-            read(plan->memory()),  plan->staging_limit(),
-            plan->slots(),         all(plan->slot_bytes()),
-            all(plan->groups()),   all(plan->phases())};
+  Plan read(const fb::Plan *plan, std::optional<Rank> rank) && {
+    result = {read(plan->layouts()), read(plan->cluster()),
+              read(plan->memory()),  plan->staging_limit(),
+              plan->slots(),         all(plan->slot_bytes()),
+              all(plan->groups())};
+    result.partOf = rank;
+    const RankSets &sets = result.layouts.rankSets;
+    for (Id id = 0; rank && id < sets.size(); ++id)
+      hasRank.push_back(contains(sets[id], *rank));
+    result.phases = all(plan->phases());
+    return std::move(result);
   }
 };
 
 } // namespace
 
-Plan decodePlan(std::string_view body) {
+Plan decodePlan(std::string_view body, std::optional<Rank> rank) {
   if (body.size() >= FLATBUFFERS_MAX_BUFFER_SIZE)
     refuse("malformed plan: it is larger than 2 GiB");
   // The caller's bytes may lie at any address.
@@ -243,7 +336,7 @@ Plan decodePlan(std::string_view body) {
   flatbuffers::Verifier verifier(data, body.size(), maxDepth, maxTables);
   if (!fb::VerifyPlanBuffer(verifier))
     refuse("malformed plan: its body is not a valid FlatBuffer");
-  return Decoder(body.size()).read(fb::GetPlan(data));
+  return Decoder(body.size()).read(fb::GetPlan(data), rank);
 }
 
 } // namespace reshard

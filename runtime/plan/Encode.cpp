@@ -126,9 +126,13 @@ class Encoder {
     auto pieces = tables(layouts.pieces);
     auto paddings = structs(layouts.paddings);
     auto states = structs(layouts.states);
+    Offset<flatbuffers::Vector<int32_t>> replicas;
+    if (!layouts.replicas.empty())
+      replicas = out.CreateVector(layouts.replicas);
     return fb::CreateLayouts(out, model, layouts.worldSize, train, rollout,
                              rankSets, tensors, buffers, pieces, paddings,
-                             states, layouts.replayScratch.value_or(-1));
+                             states, layouts.replayScratch.value_or(-1),
+                             replicas);
   }
 
   Offset<fb::Cluster> write(const Cluster &cluster) {
@@ -144,10 +148,14 @@ class Encoder {
   Offset<fb::MemoryPlan> write(const MemoryPlan &memory) {
     auto enter = structs(memory.enter);
     auto exit = structs(memory.exit);
-    return fb::CreateMemoryPlan(out, code(memory.rollout), memory.kvCache,
-                                memory.reserve, memory.deviceLimit.value_or(-1),
-                                memory.hostLimit.value_or(-1), enter, exit,
-                                memory.device ? code(*memory.device) : -1);
+    Offset<flatbuffers::Vector<int64_t>> stays;
+    if (std::ranges::any_of(memory.enter, &Action::stays))
+      stays = out.CreateVector<int64_t>(
+          memory.enter.size(), [&](size_t i) { return memory.enter[i].stays; });
+    return fb::CreateMemoryPlan(
+        out, code(memory.rollout), memory.kvCache, memory.reserve,
+        memory.deviceLimit.value_or(-1), memory.hostLimit.value_or(-1), enter,
+        exit, memory.device ? code(*memory.device) : -1, stays);
   }
 
   Offset<fb::Places> write(const Places &places) {
@@ -167,10 +175,18 @@ class Encoder {
                           write(send.to));
   }
 
+  Offset<fb::Forward> write(const Forward &forward) {
+    return fb::CreateForward(out, forward.from, forward.offset, forward.bytes,
+                             write(forward.to));
+  }
+
   Offset<fb::Step> write(const Step &step) {
     auto sends = tables(step.sends);
     auto collectives = structs(step.collectives);
-    return fb::CreateStep(out, sends, collectives);
+    Offset<flatbuffers::Vector<Offset<fb::Forward>>> forwards;
+    if (!step.forwards.empty())
+      forwards = tables(step.forwards);
+    return fb::CreateStep(out, sends, collectives, forwards);
   }
 
   Offset<fb::Phase> write(const Phase &phase) {
@@ -179,7 +195,7 @@ class Encoder {
     auto steps = tables(phase.steps);
     auto relayed = out.CreateVector(phase.relayed);
     return fb::CreatePhase(out, phase.rounds, phase.waits, measures, streams,
-                           steps, relayed);
+                           steps, relayed, phase.pipelined);
   }
 
   flatbuffers::FlatBufferBuilder out;

@@ -22,13 +22,23 @@ std::vector<int64_t> arenaBytes(const Layouts &layouts) {
   return most;
 }
 
-std::optional<int32_t> batchOf(const Layouts &layouts, const Phase &phase) {
-  std::optional<int32_t> batch;
+std::vector<Id> targetsOf(const Layouts &layouts, const Phase &phase) {
+  std::vector<Id> buffers = phase.otherTargets;
   for (const Stream &stream : phase.streams)
     for (const Move &move : stream.moves)
-      if (const Buffer &target = layouts.bufferOf(layouts.pieces[move.target]);
-          target.side == Side::Rollout)
-        batch = std::max(batch.value_or(0), target.batch);
+      if (Id buffer = layouts.pieces[move.target].buffer;
+          buffers.empty() || buffers.back() != buffer)
+        buffers.push_back(buffer);
+  makeSet(buffers);
+  return buffers;
+}
+
+std::optional<int32_t> batchOf(const Layouts &layouts, const Phase &phase) {
+  std::optional<int32_t> batch;
+  for (Id id : targetsOf(layouts, phase))
+    if (const Buffer &target = layouts.buffers[id];
+        target.side == Side::Rollout)
+      batch = std::max(batch.value_or(0), target.batch);
   return batch;
 }
 

@@ -14,6 +14,9 @@ int64_t inboxBytes(const Buffer &inbox);
 /// For each rank, the size of its largest batch.
 std::vector<int64_t> arenaBytes(const Layouts &layouts);
 
+/// The buffers that a phase writes on any rank, ascending.
+std::vector<Id> targetsOf(const Layouts &layouts, const Phase &phase);
+
 /// The last batch that a phase writes; 0 if it writes only the engine's own
 /// tensors, and nothing if it writes no rollout buffer.
 std::optional<int32_t> batchOf(const Layouts &layouts, const Phase &phase);

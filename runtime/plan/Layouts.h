@@ -204,6 +204,9 @@ struct Layouts {
   /// Set if the caller has to finish each sync with a replay: the bytes of the
   /// temporaries that it needs, on each rollout rank.
   std::optional<int64_t> replayScratch;
+  /// The engines that get the weights, ascending, by their place on the
+  /// rollout's `replicas` axis. Empty if all do.
+  std::vector<int32_t> replicas;
 
   const Buffer &bufferOf(const Piece &piece) const {
     return buffers[piece.buffer];

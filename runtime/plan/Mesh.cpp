@@ -40,4 +40,22 @@ Rank rankAt(const Mesh &mesh,
   return mesh.ranks[position];
 }
 
+std::vector<Rank> ranksOfEngines(const Mesh &rollout,
+                                 std::span<const int32_t> replicas) {
+  AxisIndex engines(rollout, "replicas");
+  std::vector<bool> chosen(engines.size, replicas.empty());
+  for (int32_t replica : replicas) {
+    if (replica < 0 || replica >= engines.size)
+      refuse("replicas names ", replica, ", but ", rollout.label, " has ",
+             engines.size, "; use 0 to ", engines.size - 1);
+    chosen[replica] = true;
+  }
+  std::vector<Rank> ranks;
+  for (int64_t position = 0; position < std::ssize(rollout.ranks); ++position)
+    if (chosen[engines.at(position)])
+      ranks.push_back(rollout.ranks[position]);
+  makeSet(ranks);
+  return ranks;
+}
+
 } // namespace reshard

@@ -29,6 +29,16 @@ std::vector<Rank> ranksAlong(const Mesh &mesh, std::string_view axis,
 Rank rankAt(const Mesh &mesh,
             const std::map<std::string, int64_t> &coordinates);
 
+/// The ranks of these engines, ascending; of all, if none is named. Throws an
+/// input error for an engine that the mesh lacks.
+std::vector<Rank> ranksOfEngines(const Mesh &rollout,
+                                 std::span<const int32_t> replicas);
+
+/// The rollout's ranks that get the weights, ascending.
+inline std::vector<Rank> servedRanks(const Layouts &layouts) {
+  return ranksOfEngines(layouts.rollout, layouts.replicas);
+}
+
 } // namespace reshard
 
 #endif // RESHARD_RUNTIME_PLAN_MESH_H

@@ -52,7 +52,8 @@ struct Stream {
   /// The origin: one rank. A stream that never leaves its ranks may have many.
   Places pack;
   /// A rank that both packs and unpacks does so at one offset, and may skip
-  /// staging by copying from tensor to tensor.
+  /// staging by copying from tensor to tensor. In a pipelined phase, an origin
+  /// may get its own window back at another offset.
   Places unpack;
 };
 
@@ -63,6 +64,15 @@ struct Send {
   Id stream = noId;
   Rank from = 0;
   int64_t offset = 0;
+  Places to;
+};
+
+/// Copies a range of one rank's staging to others', or to another place in its
+/// own. The range may hold many windows, and parts of them.
+struct Forward {
+  Rank from = 0;
+  int64_t offset = 0;
+  int64_t bytes = 0;
   Places to;
 };
 
@@ -87,6 +97,8 @@ struct Collective {
 struct Step {
   std::vector<Send> sends;
   std::vector<Collective> collectives;
+  /// A pipelined phase has these, and nothing else.
+  std::vector<Forward> forwards;
 };
 
 /// Each round packs, runs the steps in order, and unpacks. A byte of a slot
@@ -106,6 +118,10 @@ struct Phase {
   /// Indices of the streams that a collective carries, or that a rank other
   /// than their origin sends on. The others go straight to where they unpack.
   std::vector<Id> relayed;
+  /// The steps of successive rounds overlap, as Pipelining.h says.
+  bool pipelined = false;
+  /// In a rank's part of a plan: the buffers that the streams left out write.
+  std::vector<Id> otherTargets;
 };
 
 /// Who owns the rollout's weights between rollouts.
@@ -120,7 +136,8 @@ enum class RolloutMemory : uint8_t {
 };
 
 enum class ActionKind : uint8_t {
-  /// Copies a kind of state to pinned memory and frees it.
+  /// Copies a kind of state to pinned memory and frees it. It stands where the
+  /// memory must be free: one that follows a Transfer copies during it.
   Offload,
   /// Frees gradients without a copy.
   Release,
@@ -145,6 +162,8 @@ struct Action {
   ActionKind kind = ActionKind::Transfer;
   /// For the first four kinds.
   StateKind state = StateKind::Weights;
+  /// Of an Offload: each rank keeps storages of up to this many bytes in all.
+  int64_t stays = 0;
 };
 
 /// The kind of device on which a plan's peaks hold.
@@ -180,6 +199,9 @@ struct Plan {
   /// The rank sets that collectives run over; each needs a communicator.
   std::vector<Id> groups;
   std::vector<Phase> phases;
+  /// Set if this is only one rank's part. It has the messages that the rank
+  /// sends or gets, and the streams that it does not handle have no moves.
+  std::optional<Rank> partOf;
 };
 
 } // namespace reshard

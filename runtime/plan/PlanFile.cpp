@@ -40,15 +40,7 @@ Header readHeader(std::string_view bytes) {
   return header;
 }
 
-} // namespace
-
-std::string serializePlan(const Plan &plan) {
-  std::string body = encodePlan(plan);
-  Header header{.bodyBytes = body.size(), .checksum = checksumOf(body)};
-  return body.insert(0, reinterpret_cast<const char *>(&header), sizeof header);
-}
-
-Plan parsePlan(std::string_view bytes) {
+Plan parse(std::string_view bytes, std::optional<Rank> rank) {
   Header header = readHeader(bytes);
   if (header.version < 1 || header.version > planFormatVersion)
     refuse("the plan has format version ", header.version,
@@ -61,9 +53,25 @@ Plan parsePlan(std::string_view bytes) {
   if (checksumOf(body) != header.checksum)
     refuse("the plan is damaged: its checksum does not match; copy or compile "
            "it again");
-  Plan plan = decodePlan(body);
+  Plan plan = decodePlan(body, rank);
   validate(plan);
   return plan;
+}
+
+} // namespace
+
+std::string serializePlan(const Plan &plan) {
+  if (plan.partOf)
+    refuse("only a whole plan can be saved, not one rank's part");
+  std::string body = encodePlan(plan);
+  Header header{.bodyBytes = body.size(), .checksum = checksumOf(body)};
+  return body.insert(0, reinterpret_cast<const char *>(&header), sizeof header);
+}
+
+Plan parsePlan(std::string_view bytes) { return parse(bytes, std::nullopt); }
+
+Plan parsePlanFor(std::string_view bytes, Rank rank) {
+  return parse(bytes, rank);
 }
 
 uint64_t planChecksum(std::string_view bytes) {

@@ -10,7 +10,7 @@
 namespace reshard {
 
 /// Of plans and of IR. Every earlier version is read too.
-inline constexpr uint32_t planFormatVersion = 2;
+inline constexpr uint32_t planFormatVersion = 3;
 
 /// Equal plans give equal bytes.
 std::string serializePlan(const Plan &plan);
@@ -18,6 +18,10 @@ std::string serializePlan(const Plan &plan);
 /// Reads and validates untrusted bytes; throws an input error if they are not
 /// a well-formed plan.
 Plan parsePlan(std::string_view bytes);
+
+/// The same for the layouts and one rank's part of the phases, which is all
+/// that an executor of that rank needs. A rank that the plan lacks has no part.
+Plan parsePlanFor(std::string_view bytes, Rank rank);
 
 /// The checksum in the header of bytes that parsePlan accepts. Ranks compare
 /// it to make sure that they hold the same plan.

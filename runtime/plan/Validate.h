@@ -19,6 +19,7 @@ inline constexpr int64_t maxRounds = int64_t{1} << 24;
 
 /// Each of these throws an input error that names what is wrong.
 void validateId(Id id, size_t count, const char *what);
+void validate(const Mesh &mesh, int32_t worldSize);
 void validate(const Tensor &tensor);
 void validate(const Buffer &buffer);
 void validate(const Box &box, const Tensor &tensor);

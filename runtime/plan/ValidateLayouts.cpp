@@ -1,4 +1,5 @@
 #include "runtime/plan/Error.h"
+#include "runtime/plan/Mesh.h"
 #include "runtime/plan/Validate.h"
 
 #include <cmath>
@@ -18,20 +19,6 @@ bool isBounded(std::span<const int64_t> sizes, int64_t factor, int64_t least) {
 
 bool isWithin(Range range, int64_t limit) {
   return !range.empty() && Range{0, limit}.contains(range);
-}
-
-void validateMesh(const Mesh &mesh, int32_t worldSize) {
-  std::vector<Rank> ranks = mesh.ranks;
-  std::ranges::sort(ranks);
-  if (ranks.empty() || ranks.front() < 0 || ranks.back() >= worldSize ||
-      std::ranges::adjacent_find(ranks) != ranks.end())
-    refuse("layout ", mesh.label, " needs distinct ranks below ", worldSize);
-  int64_t positions = 1;
-  for (const MeshAxis &axis : mesh.axes)
-    positions = std::clamp<int64_t>(positions * axis.size, 0, maxRanks + 1);
-  if (positions != std::ssize(ranks))
-    refuse("the axes of layout ", mesh.label, " do not multiply to its ",
-           ranks.size(), " ranks");
 }
 
 void validateDerivation(const Layouts &layouts, const Tensor &tensor) {
@@ -159,6 +146,20 @@ void validateId(Id id, size_t count, const char *what) {
     refuse("malformed plan: ", what, " ", id, " does not exist");
 }
 
+void validate(const Mesh &mesh, int32_t worldSize) {
+  std::vector<Rank> ranks = mesh.ranks;
+  std::ranges::sort(ranks);
+  if (ranks.empty() || ranks.front() < 0 || ranks.back() >= worldSize ||
+      std::ranges::adjacent_find(ranks) != ranks.end())
+    refuse("layout ", mesh.label, " needs distinct ranks below ", worldSize);
+  int64_t positions = 1;
+  for (const MeshAxis &axis : mesh.axes)
+    positions = std::clamp<int64_t>(positions * axis.size, 0, maxRanks + 1);
+  if (positions != std::ssize(ranks))
+    refuse("the axes of layout ", mesh.label, " do not multiply to its ",
+           ranks.size(), " ranks");
+}
+
 void validate(const Tensor &tensor) {
   int64_t next = 0;
   for (Range layers : tensor.layers) {
@@ -246,8 +247,9 @@ void validate(const Layouts &layouts) {
       refuse("ranks ", formatRanks(ranks), " are not all below ",
              layouts.worldSize);
   }
-  validateMesh(layouts.train, layouts.worldSize);
-  validateMesh(layouts.rollout, layouts.worldSize);
+  validate(layouts.train, layouts.worldSize);
+  validate(layouts.rollout, layouts.worldSize);
+  ranksOfEngines(layouts.rollout, layouts.replicas);
 
   for (const Tensor &tensor : layouts.tensors)
     validate(tensor);

@@ -1,5 +1,6 @@
 #include "runtime/plan/Conversion.h"
 #include "runtime/plan/Error.h"
+#include "runtime/plan/Pipelining.h"
 #include "runtime/plan/Slices.h"
 #include "runtime/plan/Validate.h"
 
@@ -35,10 +36,18 @@ public:
         refuse("a phase measures a piece that has no scales");
     }
     for (const Stream &stream : phase.streams)
-      validate(stream, phase.rounds);
+      if (!plan.partOf || !stream.moves.empty() || stream.window != 0)
+        validate(stream, phase.rounds);
     for (Id id : phase.relayed)
       validateId(id, phase.streams.size(), "stream");
+    if (phase.pipelined && plan.slots < usualSlots)
+      refuse("a pipelined phase needs ", usualSlots, " slots");
     for (const Step &step : phase.steps) {
+      if (phase.pipelined ? !step.sends.empty() || !step.collectives.empty()
+                          : !step.forwards.empty())
+        refuse("a pipelined phase has only forwards, and no other has any");
+      for (const Forward &forward : step.forwards)
+        validate(forward);
       for (const Send &send : step.sends)
         validate(send, phase);
       for (const Collective &collective : step.collectives)
@@ -131,10 +140,18 @@ private:
     validateId(send.stream, phase.streams.size(), "stream");
     validateId(send.from, plan.slotBytes.size(), "rank");
     int64_t window = phase.streams[send.stream].window;
+    validateLength(window);
     validateFit(send.offset, window, plan.slotBytes[send.from]);
     validate(send.to, window);
     if (contains(sets[send.to.ranks], send.from))
       refuse("rank ", send.from, " sends to itself");
+  }
+
+  void validate(const Forward &forward) {
+    validateId(forward.from, plan.slotBytes.size(), "rank");
+    validateLength(forward.bytes);
+    validateFit(forward.offset, forward.bytes, plan.slotBytes[forward.from]);
+    validate(forward.to, forward.bytes);
   }
 
   void validate(const Collective &collective) {
@@ -185,6 +202,8 @@ void validate(const Plan &plan) {
   validateSize(plan.memory.kvCache, "the KV cache");
   validateSize(plan.memory.reserve, "the reserve");
   validateSize(plan.stagingLimit, "staging");
+  for (Action action : plan.memory.enter)
+    validateSize(action.stays, "what stays of an offload");
   if (plan.slots < 1 || plan.slots > maxSlots)
     refuse("a plan has from 1 to ", maxSlots, " slots, not ", plan.slots);
   if (std::ssize(plan.slotBytes) != plan.layouts.worldSize)

@@ -71,8 +71,9 @@ int cudaIndexOf(c10::Device device) {
 
 class TorchBound final : public Bound {
 public:
-  TorchBound(std::string_view plan, TorchOptions options)
-      : executor(plan, std::move(options)) {}
+  TorchBound(std::shared_ptr<const Plan> part, uint64_t checksum,
+             TorchOptions options)
+      : executor(std::move(part), checksum, std::move(options)) {}
 
   Executor &core() override { return executor.core(); }
   Switch &switcher() override { return executor.switcher(); }
@@ -100,14 +101,15 @@ class TorchLayer final : public Layer {
 public:
   std::string torchVersion() const override { return TORCH_VERSION; }
 
-  std::unique_ptr<Bound> bind(std::string_view plan,
+  std::unique_ptr<Bound> bind(std::shared_ptr<const Plan> part,
+                              uint64_t checksum,
                               Options options) const override {
     std::optional<c10::Device> device;
     if (options.deviceIndex >= 0)
       device.emplace(c10::kCUDA,
                      static_cast<c10::DeviceIndex>(options.deviceIndex));
     return std::make_unique<TorchBound>(
-        plan,
+        std::move(part), checksum,
         TorchOptions{
             .rank = options.rank,
             .store = wrapStore(
@@ -127,7 +129,8 @@ public:
             .observer = std::move(options.observer),
             .replay = takingTensors(std::move(options.replay)),
             .rehearse = takingTensors(std::move(options.rehearse)),
-            .device = device});
+            .device = device,
+            .subset = std::move(options.subset)});
   }
 
   std::vector<Found> findStorages(const StateHandles &tensors) const override {

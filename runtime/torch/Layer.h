@@ -54,6 +54,7 @@ struct Options {
       rehearse;
   /// The index of TorchOptions::device, or -1.
   int deviceIndex = -1;
+  SubsetPlan subset;
 };
 
 /// A TorchExecutor.
@@ -85,7 +86,8 @@ public:
 
   /// That of the headers that the layer was built with.
   virtual std::string torchVersion() const = 0;
-  virtual std::unique_ptr<Bound> bind(std::string_view plan,
+  virtual std::unique_ptr<Bound> bind(std::shared_ptr<const Plan> part,
+                                      uint64_t checksum,
                                       Options options) const = 0;
   /// See distinctStorages.
   virtual std::vector<Found>

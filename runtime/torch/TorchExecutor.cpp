@@ -44,13 +44,24 @@ static std::function<Result(int32_t, std::span<const Inbox>)> takingInboxes(
 }
 
 TorchExecutor::TorchExecutor(std::string_view planBytes, TorchOptions options)
-    : parsed(std::make_shared<Plan>(parsePlan(planBytes))),
-      job(std::make_unique<TorchJobView>(chooseDevice(options), options)) {
+    : bytes(planBytes),
+      parsed(std::make_shared<Plan>(parsePlanFor(planBytes, options.rank))) {
+  bind(planChecksum(planBytes), std::move(options));
+}
+
+TorchExecutor::TorchExecutor(std::shared_ptr<const Plan> part,
+                             uint64_t checksum, TorchOptions options)
+    : parsed(std::move(part)) {
+  bind(checksum, std::move(options));
+}
+
+void TorchExecutor::bind(uint64_t checksum, TorchOptions options) {
+  job = std::make_unique<TorchJobView>(chooseDevice(options), options);
   if (!options.store)
     refuse("TorchOptions::store is empty; pass wrapStore() of a c10d store");
   BindOptions binding{
       .plan = parsed,
-      .checksum = planChecksum(planBytes),
+      .checksum = checksum,
       .rank = options.rank,
       .store = std::move(options.store),
       .name = std::move(options.name),
@@ -60,7 +71,8 @@ TorchExecutor::TorchExecutor(std::string_view planBytes, TorchOptions options)
       .wait = std::move(options.wait),
       .refresh = std::move(options.refresh),
       .replay = takingInboxes(std::move(options.replay), device()),
-      .rehearse = takingInboxes(std::move(options.rehearse), device())};
+      .rehearse = takingInboxes(std::move(options.rehearse), device()),
+      .subset = options.subset};
   // Even a rank that refuses must say which sides it stands for.
   if (options.train)
     binding.train.emplace();
@@ -88,7 +100,9 @@ TorchExecutor::TorchExecutor(std::string_view planBytes, TorchOptions options)
     };
   executor.emplace(std::move(binding));
   rolloutSwitch = std::make_unique<Switch>(
-      *executor, parsed->memory, options.rank, *job, std::move(options.hooks),
+      *executor,
+      (executor->runsSubset() ? options.subset.plan : parsed)->memory,
+      options.rank, *job, std::move(options.hooks),
       std::move(options.observer));
 }
 
@@ -98,6 +112,12 @@ Executor &TorchExecutor::core() {
   if (!executor)
     refuse("the executor is closed; make a new one");
   return *executor;
+}
+
+const Plan &TorchExecutor::plan() const {
+  if (!whole && !bytes.empty())
+    whole = parsePlan(bytes);
+  return whole ? *whole : *parsed;
 }
 
 c10::Device TorchExecutor::device() const { return job->device; }

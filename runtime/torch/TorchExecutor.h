@@ -67,6 +67,8 @@ struct TorchOptions {
   /// The rank's GPU, for a process whose only tensors are train shards on the
   /// host. Any other follows its tensors.
   std::optional<c10::Device> device;
+  /// As in BindOptions.
+  SubsetPlan subset;
 };
 
 /// An Executor whose back end follows from the tensors' device.
@@ -74,6 +76,9 @@ class TorchExecutor {
 public:
   /// Collective. `planBytes` are the contents of a plan file.
   TorchExecutor(std::string_view planBytes, TorchOptions options);
+  /// The same for what parsePlanFor and planChecksum have made of them.
+  TorchExecutor(std::shared_ptr<const Plan> part, uint64_t checksum,
+                TorchOptions options);
   TorchExecutor(const TorchExecutor &) = delete;
   TorchExecutor &operator=(const TorchExecutor &) = delete;
   ~TorchExecutor();
@@ -102,7 +107,8 @@ public:
   Executor &core();
   /// For reshard's own adapters, which take the switch in steps.
   Switch &switcher() { return *rolloutSwitch; }
-  const Plan &plan() const { return *parsed; }
+  /// The whole plan, which the first call decodes; or the part that was given.
+  const Plan &plan() const;
   c10::Device device() const;
 
   /// A side's tensors, in the order given. One may be replaced between runs by
@@ -111,6 +117,10 @@ public:
   std::span<at::Tensor> tensors(Side side);
 
 private:
+  void bind(uint64_t checksum, TorchOptions options);
+
+  std::string bytes;
+  mutable std::optional<Plan> whole;
   std::shared_ptr<const Plan> parsed;
   std::unique_ptr<TorchJobView> job;
   std::optional<Executor> executor;

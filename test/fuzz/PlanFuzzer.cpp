@@ -28,6 +28,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char *data, size_t size) {
   }
   // What was accepted once must be accepted again, unchanged.
   std::string bytes = serializePlan(plan);
+  parsePlanFor(bytes, 1);
   if (serializePlan(parsePlan(bytes)) != bytes)
     std::abort();
   return 0;

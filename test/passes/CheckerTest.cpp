@@ -5,6 +5,7 @@
 #include "dialect/Clusters.h"
 #include "passes/Compiler.h"
 #include "runtime/plan/Error.h"
+#include "runtime/plan/Inboxes.h"
 #include "runtime/plan/PlanFile.h"
 #include "test/import/Inspect.h"
 
@@ -29,6 +30,18 @@ Plan compileTiny(const char *train, const char *rollout,
 /// Has sends, relays, and collectives across and inside hosts.
 Plan relayedPlan() {
   return compileTiny("fsdp2:dp=8", "vllm:tp=2,replicas=4", {.staging = 4096});
+}
+
+/// Has lanes that are cut, forwards to self, and a helper.
+Plan pipelinedPlan() {
+  Cluster cluster = defaultCluster();
+  cluster.ranksPerHost = cluster.nicsPerHost = 2;
+  cluster.nic.bandwidth = 1e4;
+  Plan plan = compile(test::import(test::tinyConfig("llama"), "fsdp2:dp=3",
+                                   "vllm:replicas=5", Placement::Separate),
+                      {.staging = 16384, .cluster = cluster});
+  EXPECT_TRUE(plan.phases.front().pipelined);
+  return plan;
 }
 
 constexpr std::string_view blockSizes = R"(
@@ -82,6 +95,8 @@ constexpr auto moves = everyList<&Phase::streams, &Stream::moves>;
 constexpr auto sends = everyList<&Phase::steps, &Step::sends>;
 constexpr auto collectives = everyList<&Phase::steps, &Step::collectives>;
 
+constexpr auto forwards = everyList<&Phase::steps, &Step::forwards>;
+
 constexpr auto drop = [](auto &list, auto at) { list.erase(at); };
 constexpr auto repeat = [](auto &list, auto at) { list.push_back(*at); };
 
@@ -112,10 +127,43 @@ TEST(Checker, RefusesAnythingShifted) {
   expectEachRefused(plan, sends, shift);
 }
 
+TEST(Checker, RefusesAnyDamageToAForward) {
+  Plan plan = pipelinedPlan();
+  expectEachRefused(plan, forwards, drop);
+  expectEachRefused(plan, forwards, repeat);
+  expectEachRefused(plan, forwards, [](auto &, auto forward) {
+    forward->offset += streamAlignment;
+  });
+  expectEachRefused(plan, forwards, [](auto &, auto forward) {
+    forward->bytes -= streamAlignment;
+  });
+  expectEachRefused(plan, forwards, [](auto &, auto forward) {
+    forward->to.offsets.back() += streamAlignment;
+  });
+}
+
+TEST(Checker, RefusesBytesThatWaitInAPipeline) {
+  Plan plan = pipelinedPlan();
+  std::vector<Step> &steps = plan.phases.front().steps;
+  steps.insert(steps.begin() + 1, Step());
+  EXPECT_THAT(verdict(plan), HasSubstr("may hold another round's bytes"));
+}
+
+TEST(Checker, HoldsAPlanToTheEnginesThatItServes) {
+  auto compileFor = [](std::vector<int32_t> replicas) {
+    return compileTiny("fsdp2:dp=4", "vllm:replicas=4", {.replicas = replicas});
+  };
+  Plan plan = compileFor({0, 3});
+  plan.layouts.replicas = {0, 1, 3};
+  EXPECT_THAT(verdict(plan), HasSubstr("on rank 1"));
+  plan.layouts.replicas = {0};
+  EXPECT_THAT(verdict(plan), HasSubstr("rank 3 is left out, but gets weights"));
+}
+
 TEST(Checker, RefusesStepsOutOfOrder) {
   Plan plan = relayedPlan();
   auto phase = std::ranges::find_if(
-      plan.phases, [](const Phase &phase) { return phase.steps.size() == 3; });
+      plan.phases, [](const Phase &phase) { return phase.steps.size() > 1; });
   ASSERT_NE(phase, plan.phases.end());
   std::ranges::reverse(phase->steps);
   EXPECT_THAT(verdict(plan), testing::AnyOf(HasSubstr("has not arrived"),
@@ -191,11 +239,31 @@ TEST(Checker, RefusesASwitchThatLosesStateOrMemory) {
 }
 
 TEST(PlanFile, RoundTrips) {
-  for (const Plan &plan : {relayedPlan(), transformedPlan()}) {
+  for (const Plan &plan : {relayedPlan(), transformedPlan(), pipelinedPlan()}) {
     std::string bytes = serializePlan(plan);
     EXPECT_EQ(serializePlan(parsePlan(bytes)), bytes);
     EXPECT_EQ(verdict(parsePlan(bytes)), "accepted");
   }
+}
+
+TEST(PlanFile, ARankDecodesOnlyItsOwnStreams) {
+  const Plan whole = compileTiny("fsdp2:dp=8", "vllm:pp=2,replicas=4");
+  Plan part = parsePlanFor(serializePlan(whole), 3);
+  int own = 0, others = 0;
+  for (size_t phase = 0; phase < whole.phases.size(); ++phase) {
+    EXPECT_EQ(targetsOf(part.layouts, part.phases[phase]),
+              targetsOf(whole.layouts, whole.phases[phase]));
+    for (size_t id = 0; const Stream &stream : whole.phases[phase].streams) {
+      size_t moves = part.phases[phase].streams[id++].moves.size();
+      bool handles = contains(whole.layouts.rankSets[stream.pack.ranks], 3) ||
+                     contains(whole.layouts.rankSets[stream.unpack.ranks], 3);
+      EXPECT_EQ(moves, handles ? stream.moves.size() : 0);
+      ++(handles ? own : others);
+    }
+  }
+  EXPECT_GT(std::min(own, others), 0);
+  EXPECT_THAT(refusalOf([&] { serializePlan(part); }),
+              HasSubstr("only a whole plan"));
 }
 
 TEST(PlanFile, RefusesDamage) {
@@ -206,8 +274,8 @@ TEST(PlanFile, RefusesDamage) {
   EXPECT_THAT(parse(""), HasSubstr("not a reshard plan"));
   EXPECT_THAT(parse(bytes.substr(0, 10)), HasSubstr("cut short"));
   EXPECT_THAT(parse(bytes + "x"), HasSubstr("after its header"));
-  EXPECT_THAT(parse(std::string(bytes).replace(4, 1, "\x03")),
-              HasSubstr("format version 3"));
+  EXPECT_THAT(parse(std::string(bytes).replace(4, 1, "\x04")),
+              HasSubstr("format version 4"));
   std::mt19937 random(1); // NOLINT(bugprone-random-generator-seed)
   for (int trial = 0; trial < 200; ++trial) {
     std::string flipped = bytes;

@@ -3,9 +3,11 @@
 #include "dialect/Clusters.h"
 #include "passes/Compiler.h"
 #include "passes/check/MemoryModel.h"
+#include "passes/cost/Copies.h"
 #include "passes/cost/LowerBound.h"
 #include "passes/cost/Simulator.h"
 #include "passes/cost/Traffic.h"
+#include "passes/cost/Wire.h"
 #include "runtime/plan/Files.h"
 #include "test/import/Inspect.h"
 
@@ -66,22 +68,111 @@ TEST(LowerBound, NothingToSend) {
   EXPECT_DOUBLE_EQ(bound.seconds, modelBytes / 3350e9);
 }
 
-TEST(Simulator, ReplaysARelay) {
+/// Three rounds cross the link inside a host, and then the network.
+Plan slowRelay(const char *path = "docs/examples/relay.mlir") {
   Cluster cluster = defaultCluster();
   cluster.ranksPerHost = cluster.nicsPerHost = 2;
   cluster.device = {1e18, 1};
   cluster.local = {16, 2};
   cluster.nic = {8, 3};
-  Plan plan = compile(SourceIR{readFile("docs/examples/relay.mlir"), "relay"},
-                      {.cluster = cluster});
-  // 160 bytes cross one link of each kind in 3 rounds. Only the first pack and
-  // the last unpack are not hidden behind the wire.
+  return compile(SourceIR{readFile(path), path}, {.cluster = cluster});
+}
+
+TEST(Simulator, ReplaysARelay) {
+  Plan plan = slowRelay();
+  // A round has 54 of the 160 bytes. Only the first pack and the last unpack
+  // are not hidden behind the wire.
   Simulation simulation = simulate(plan);
-  EXPECT_NEAR(simulation.seconds, 1 + 160 / 16.0 + 160 / 8.0 + 3 * (2 + 3) + 1,
-              1e-9);
+  EXPECT_NEAR(simulation.seconds - 2 * simulation.barrierSeconds,
+              1 + 3 * (54 / 16.0 + 2 + 54 / 8.0 + 3) + 1, 1e-9);
   EXPECT_EQ(simulation.bottleneck.resource, Resource::Nic);
   EXPECT_EQ(measureTraffic(plan).bytesMoved, 320);
   EXPECT_EQ(measureTraffic(plan).bytesBetweenHosts, 160);
+}
+
+TEST(Simulator, OverlapsTheHopsOfAPipeline) {
+  Plan plan = slowRelay("docs/examples/pipeline.mlir");
+  // Only the first round's first hop is not hidden. Windows travel whole.
+  Simulation simulation = simulate(plan);
+  EXPECT_NEAR(simulation.seconds - 2 * simulation.barrierSeconds,
+              1 + (64 / 16.0 + 2) + 3 * (64 / 8.0 + 3) + 1, 1e-9);
+}
+
+TEST(Simulator, ReadsAnOffloadedWeightForEachStream) {
+  // Each of two engine ranks takes its own half, and both take the rest.
+  Plan plan = compile(qwen("hf", "vllm:tp=2", Placement::Separate), {});
+  auto readSeconds = [&] {
+    double seconds = 0;
+    for (const Phase &phase : plan.phases)
+      seconds +=
+          static_cast<double>(phase.rounds) *
+          (costOfCopies(plan, phase, {.weightsOnHost = true}).pack.seconds -
+           plan.cluster.device.latency);
+    return seconds;
+  };
+  EXPECT_NEAR(readSeconds(), modelBytes / 55e9, 1e-9);
+  // An origin that is a taker too copies from its tensor, and packs from it.
+  plan = compile(qwen("hf", "hf:replicas=2"), {});
+  EXPECT_NEAR(readSeconds(), 2 * modelBytes / 55e9, 1e-9);
+}
+
+TEST(Simulator, CountsMergesAndHandOvers) {
+  auto timesOf = [](const char *train) {
+    return simulate(compile(qwen(train, "vllm"), {}));
+  };
+  EXPECT_GT(timesOf("hf:lora=64,lora_alpha=1").seconds,
+            2 * timesOf("hf:lora=4,lora_alpha=1").seconds);
+  // Two processes copy through staging, where one copies once.
+  Simulation plain = timesOf("hf");
+  EXPECT_GT(plain.splitSeconds, 1.9 * plain.seconds);
+}
+
+/// One step of messages of a gigabyte, on hosts with no latency.
+double stepSeconds(std::vector<std::pair<Rank, Rank>> pairs,
+                   bool overlaps = false, double nicBandwidth = 50e9) {
+  constexpr int64_t bytes = 1'000'000'000;
+  Plan plan{.cluster = defaultCluster()};
+  plan.cluster.local = {400e9, 0};
+  plan.cluster.nic = {nicBandwidth, 0};
+  Phase &phase = plan.phases.emplace_back();
+  Move move{.wire = DType::U8};
+  move.box[Row] = {0, bytes};
+  phase.streams = {{{move}, bytes}};
+  phase.steps.emplace_back();
+  for (auto [from, to] : pairs)
+    phase.steps[0].sends.push_back(
+        {0, from, 0, {plan.layouts.rankSets.intern({to}), {0}}});
+  Links links(plan.cluster, 24, overlaps);
+  return Wire(plan, phase, links).cost({0, 1}).seconds();
+}
+
+TEST(Wire, MessagesLeaveOnTheReceiversRail) {
+  EXPECT_DOUBLE_EQ(stepSeconds({{0, 8}, {1, 16}}), 2 / 50.0);
+  EXPECT_DOUBLE_EQ(stepSeconds({{0, 8}, {0, 17}}), 1 / 50.0);
+}
+
+TEST(Wire, OnlyAPipelineOverlapsBothKindsOfLink) {
+  EXPECT_DOUBLE_EQ(stepSeconds({{0, 8}, {0, 1}}), 1 / 50.0 + 1 / 400.0);
+  EXPECT_DOUBLE_EQ(stepSeconds({{0, 8}, {0, 1}}, true), 1 / 50.0);
+}
+
+TEST(Wire, APeerGetsOnlyItsChannels) {
+  EXPECT_DOUBLE_EQ(stepSeconds({{0, 8}}, false, 100e9), 1 / 56.0);
+  EXPECT_DOUBLE_EQ(stepSeconds({{0, 1}}, true), 1 / 112.0);
+  // A second message to a peer waits for the group that has the first.
+  EXPECT_DOUBLE_EQ(stepSeconds({{0, 1}, {0, 1}, {0, 8}}, true),
+                   1 / 50.0 + 1 / 112.0);
+}
+
+TEST(Ring, UsesTheNicsThatEveryHostHas) {
+  Cluster cluster = defaultCluster();
+  cluster.local.latency = cluster.nic.latency = 0;
+  auto seconds = [&](std::vector<Rank> group) {
+    return Ring(cluster, group).cost(CollectiveKind::Broadcast, 1e9).seconds;
+  };
+  EXPECT_DOUBLE_EQ(seconds({0, 1, 2}), 1 / 378.0);
+  EXPECT_DOUBLE_EQ(seconds({0, 1, 8, 9}), 1 / 92.0);
+  EXPECT_DOUBLE_EQ(seconds({0, 8, 9}), 1 / 46.0);
 }
 
 TEST(MemoryModel, ManagedWeightsAreNeverBothWhole) {

@@ -11,7 +11,7 @@ from launcher import connect_store
 from oracle import tiny_config
 from switching import Switch
 
-HOSTS, RANKS_PER_HOST, RUNS = 3, 2, 5
+HOSTS, RANKS_PER_HOST, RUNS = 3, 2, 3
 LINK_RATE = 25e6
 # The limit counts whole Ethernet frames, of which TCP's payload is this much.
 PAYLOAD_SHARE = 1448 / 1514
@@ -28,6 +28,8 @@ CONFIG = tiny_config(
 SWITCHES = [
     ("fsdp2:dp=2", "hf:replicas=4", "separate"),
     ("megatron:tp=2", "vllm:tp=2,replicas=2", "separate"),
+    # The trainer shares its host with one engine, and the last host has one too.
+    ("fsdp2", "hf:replicas=4", "separate"),
     ("fsdp2:dp=6", "vllm:replicas=6", "colocated"),
 ]
 
@@ -50,24 +52,20 @@ def predicted_and_measured(hosts, train, rollout, **options):
 
 
 def main():
-    print("| Switch | Relays | Predicted | Measured | Error |\n|---|---|---|---|---|")
+    print("| Switch | Disabled | Predicted | Measured | Error |\n|---|---|---|---|---|")
     with make_hosts(HOSTS, LINK_RATE) as hosts:
         for train, rollout, placement in SWITCHES:
-            on, off = (
-                predicted_and_measured(hosts, train, rollout, placement=placement, disable=disable)
-                for disable in ("none", "relay")
-            )
-            rows = [
-                (f"`{train}` -> `{rollout}`, {placement}", "on", *on, " s"),
-                ("", "off", *off, " s"),
-                ("", "gain", off[0] / on[0], off[1] / on[1], "x"),
-            ]
-            for name, relays, predicted, measured, unit in rows:
+            name = f"`{train}` -> `{rollout}`, {placement}"
+            for disable in ("none", "pipeline,collectives"):
+                predicted, measured = predicted_and_measured(
+                    hosts, train, rollout, placement=placement, disable=disable
+                )
                 print(
-                    f"| {name} | {relays} | {predicted:.2f}{unit} | {measured:.2f}{unit} "
+                    f"| {name} | {disable} | {predicted:.2f} s | {measured:.2f} s "
                     f"| {predicted / measured - 1:+.0%} |",
                     flush=True,
                 )
+                name = ""
 
 
 if __name__ == "__main__":

@@ -112,19 +112,24 @@ def test_coarse_rows_do_not_unbalance_later_tensors():
     assert report["estimated_seconds"] <= 1.25 * report["lower_bound_seconds"]
 
 
-@pytest.mark.parametrize("disabled", ["balance", "relay", "collectives", "merge"])
-def test_each_optimisation_earns_its_place(disabled):
-    def cost(**options):
-        report = reshard.compile(
-            MODELS / "Llama-3.1-70B.json",
-            "megatron:tp=4,pp=2,dp=2",
-            "vllm:tp=2,pp=2,replicas=16",
-            placement="separate",
-            **options,
-        ).explain()
-        return report["most_peers" if disabled == "collectives" else "estimated_seconds"]
+@pytest.mark.parametrize(
+    ("disabled", "train", "rollout"),
+    [
+        ("balance", "megatron:tp=8,dp=4", "vllm:tp=32"),
+        ("relay", "megatron:tp=4,pp=2,dp=2", "vllm:tp=2,pp=2,replicas=16"),
+        ("pipeline,collectives", "fsdp2:dp=4", "vllm:replicas=12"),
+        ("merge", "megatron:tp=4,pp=2,dp=2", "vllm:tp=2,pp=2,replicas=16"),
+        ("pipeline", "fsdp2:dp=8", "vllm:tp=2,replicas=16"),
+    ],
+)
+def test_each_optimisation_earns_its_place(disabled, train, rollout):
+    def seconds(**options):
+        model = MODELS / "Llama-3.1-70B.json"
+        plan = reshard.compile(model, train, rollout, placement="separate", **options)
+        return plan.explain()["estimated_seconds"]
 
-    assert cost() < cost(disable=disabled)
+    # A pipeline has no collectives, so they earn theirs in plain plans.
+    assert seconds(disable=disabled.rpartition(",")[0] or None) < seconds(disable=disabled)
 
 
 def test_tensors_go_largest_first():
@@ -174,7 +179,8 @@ def test_auto_moves_only_what_it_must():
     def leaving(cache):
         options = {"offload": "auto", "rollout_memory": "engine", "kv_cache": cache}
         plan = reshard.compile(SMALL, "fsdp2:dp=2", "vllm:tp=2", device_memory="3GB", **options)
-        return [step for step in plan.explain()["enter"] if step.startswith(("offload", "release"))]
+        steps = [step.partition(" but ")[0] for step in plan.explain()["enter"]]
+        return [step for step in steps if step.startswith(("offload", "release"))]
 
     assert leaving(0) == []
     assert leaving("0.7GB") == ["release grads"]
@@ -399,3 +405,16 @@ def test_scheduled_ir_refuses_flags_that_the_schedule_has_read(tmp_path):
 def test_finely_cut_experts_stay_within_the_limit_on_overlaps(train, rollout):
     plan = reshard.compile(MODELS / "DeepSeek-V3.json", train, rollout)
     assert len(plan.data) <= 128 << 20
+
+
+def test_presets_differ_and_a_file_can_start_from_one():
+    def bound(cluster):
+        plan = reshard.compile(SMALL, "fsdp2:dp=16", "vllm:replicas=16", cluster=cluster)
+        return plan.explain()["lower_bound_seconds"]
+
+    names = ("gb200x72", "b200x8", "H200x8", "a100x8", "h100x8-ethernet")
+    bounds = [bound(name) for name in names]
+    assert bounds == sorted(bounds) and len(set(bounds)) >= 4
+    assert bound({"base": "h100x8-ethernet", "device_memory": "94GB"}) == bounds[-1]
+    with pytest.raises(reshard.Error, match="the built-in clusters are h100x8, h200x8"):
+        bound({"base": "tpu"})

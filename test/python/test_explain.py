@@ -75,6 +75,7 @@ def test_the_page_draws_everything_and_keeps_names_as_text(tmp_path):
     reshard.compile(path).save(tmp_path / "plan")
     dom = render(tmp_path / "plan", tmp_path)
     assert dom.count('class="cell"') == 3
+    assert '<th class="detail">bound</th>' in dom and 'class="bound"' in dom
     assert 'class="span"' in dom and "<polygon" in dom and "NaN" not in dom
     assert "<td>model.&lt;/script&gt;&lt;img" in dom and "<img" not in dom
 
@@ -98,9 +99,11 @@ def test_suggestions_compile_fit_and_are_ranked():
 
     best = found[0]
     options |= {"device_memory": "80GB", "rollout": best["rollout"]}
-    reshard.compile(model, "fsdp2:dp=8", kv_cache=best["kv_cache_bytes"], **options)
+    plan = reshard.compile(model, "fsdp2:dp=8", kv_cache=best["kv_cache_bytes"], **options)
+    # A slower plan with fewer peers could spare NCCL's memory, but no more.
+    beyond = best["kv_cache_bytes"] + 1 + plan.explain()["peak_device_parts"]["connections"]
     with pytest.raises(reshard.Error, match="during rollout"):
-        reshard.compile(model, "fsdp2:dp=8", kv_cache=best["kv_cache_bytes"] + 1, **options)
+        reshard.compile(model, "fsdp2:dp=8", kv_cache=beyond, **options)
 
 
 def test_suggest_says_when_nothing_fits():

@@ -430,7 +430,7 @@ def test_the_measured_peak_is_the_plans(transport):
     plans = [(compile_plan(mode, "weights", **flags), mode) for mode in MODES]
     # With less room than both sides need, an engine's weights are sent from the host.
     limit = plans[1][0].explain()["peak_device_bytes"] - 1
-    plans.append((compile_plan("engine", "auto", device_memory=limit, **flags), "engine"))
+    plans.append((compile_plan("engine", "weights", device_memory=limit, **flags), "engine"))
     by_rank = run_ranks(_measure_peaks, 2, config, plans, transport)
     measured = [max(peaks) for peaks in zip(*by_rank, strict=True)]
     for (plan, _), peak in zip(plans, measured, strict=True):

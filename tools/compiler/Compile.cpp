@@ -7,6 +7,8 @@
 #include "tools/compiler/Commands.h"
 #include "tools/compiler/ModelFlags.h"
 
+#include "llvm/ADT/StringExtras.h"
+
 #include <map>
 #include <set>
 
@@ -18,10 +20,37 @@ TextFlag rollout(compileCommand(), "rollout", "layout",
                  "The engine's layout, as vllm:tp=2,replicas=4");
 TextFlag emit(compileCommand(), "emit", "plan|mlir",
               "Write the plan (the default), or the IR before any pass");
+Switch locations(compileCommand(), "locations",
+                 "With --emit mlir, say what each op was imported from");
+TextFlag replicas(compileCommand(), "replicas", "all|list",
+                  "The engines to serve, as 0,2; the others need not be alive");
 TextFlag output(compileCommand(), "o", "file", "Where to write, or -");
 
-CompileInput readInput() {
+std::optional<std::vector<int32_t>> readReplicas() {
+  if (!replicas.given())
+    return std::nullopt;
+  std::vector<int32_t> engines;
+  if (replicas.word() != "all")
+    for (llvm::StringRef word :
+         llvm::split(llvm::StringRef(replicas).rtrim(", "), ','))
+      if (word.trim().getAsInteger(10, engines.emplace_back()))
+        refuse("--replicas is '", replicas.getValue(),
+               "'; expected all, or engine numbers such as 0,2");
+  return engines;
+}
+
+/// A plan brings its own options, which flags override.
+CompileInput readInput(CompileOptions &defaults) {
   const std::string &path = flags.modelPath();
+  if (path.ends_with(".rplan") ||
+      (path == standardStream && !flags.describesLayouts())) {
+    if (flags.describesLayouts() || rollout.given())
+      throw UsageError("a plan has its layouts already; leave out --train, "
+                       "--rollout and --placement");
+    Plan plan = loadPlan(path);
+    defaults = optionsOf(plan);
+    return std::move(plan.layouts);
+  }
   if (path.ends_with(".mlir")) {
     if (flags.describesLayouts() || rollout.given())
       throw UsageError("an .mlir file has its layouts already; leave out "
@@ -94,8 +123,8 @@ std::string compileToBytes(const CompileInput &input,
 
 llvm::cl::SubCommand &compileCommand() {
   static llvm::cl::SubCommand command(
-      "compile",
-      "MODEL is a config.json, its folder, a hub id or an .mlir file");
+      "compile", "MODEL is a config.json, its folder, a hub id, an .mlir file "
+                 "or an .rplan to compile again");
   return command;
 }
 
@@ -107,10 +136,12 @@ void runCompile() {
   output.protect(flags.modelPath());
   output.protect(flags.modelPath() + "/config.json");
 
-  CompileOptions options = flags.options();
-  CompileInput input = readInput();
+  CompileOptions defaults;
+  CompileInput input = readInput(defaults);
+  CompileOptions options = flags.options(defaults);
+  options.replicas = readReplicas();
   writeFileAtomically(output.given() ? output.getValue() : standardStream,
-                      emitsIR ? emitIR(input, options)
+                      emitsIR ? emitIR(input, options, locations)
                               : compileToBytes(input, options));
 }
 

@@ -70,7 +70,7 @@ ModelFlags::ModelFlags(cl::SubCommand &command)
                "Send only overlaps (the default), or gather whole tensors"),
       disable(command, "disable", "list",
               "Optimisations to turn off: any of "
-              "balance,relay,collectives,merge") {}
+              "balance,relay,collectives,merge,pipeline") {}
 
 ImportRequest ModelFlags::request(const std::string &rollout) const {
   if (!train.given())
@@ -97,18 +97,23 @@ ImportRequest ModelFlags::request(const std::string &rollout) const {
   return request;
 }
 
-CompileOptions ModelFlags::options() const {
-  CompileOptions options{.staging = staging.bytes(),
-                         .autoOffload = offload.word() == "auto",
-                         .kvCache = kvCache.largeBytes(),
-                         .reserve = reserve.largeBytes(),
-                         .deviceMemory = deviceMemory.largeBytes(),
-                         .hostMemory = hostMemory.largeBytes(),
-                         .trainState = parseList<StateKind>(trainState),
-                         .disabled = parseList<Optimization>(disable)};
+CompileOptions ModelFlags::options(CompileOptions defaults) const {
+  CompileOptions options = std::move(defaults);
+  for (auto [option, given] :
+       {std::pair(&options.staging, staging.bytes()),
+        std::pair(&options.kvCache, kvCache.largeBytes()),
+        std::pair(&options.reserve, reserve.largeBytes()),
+        std::pair(&options.deviceMemory, deviceMemory.largeBytes()),
+        std::pair(&options.hostMemory, hostMemory.largeBytes())})
+    if (given)
+      *option = given;
+  options.trainState = parseList<StateKind>(trainState);
+  options.disabled = parseList<Optimization>(disable);
   if (cluster.given())
     options.cluster = loadCluster(cluster);
-  if (!options.autoOffload)
+  if (offload.given())
+    options.autoOffload = offload.word() == "auto";
+  if (offload.given() && !options.autoOffload)
     options.offload = parseList<StateKind>(offload, "none, auto");
   if (auto index = rolloutMemory.choice(keywords<RolloutMemory>()))
     options.rolloutMemory = static_cast<RolloutMemory>(*index);

@@ -18,7 +18,7 @@ public:
 
   /// Reads the model's config.
   ImportRequest request(const std::string &rollout) const;
-  CompileOptions options() const;
+  CompileOptions options(CompileOptions defaults = {}) const;
 
 private:
   Operand model;

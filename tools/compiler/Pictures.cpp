@@ -14,27 +14,9 @@ constexpr std::string_view page =
     ;
 constexpr std::string_view dataMarker = "REPORT_DATA";
 
-/// One stage of one round.
-struct Span {
-  const char *lane;
-  StageCost cost;
-  double start;
-  const RoundTimes &round;
-};
-
-template <typename Visit>
-void forEachSpan(const Simulation &simulation, Visit visit) {
-  for (const RoundTimes &round : simulation.rounds) {
-    const PhaseCost &cost = simulation.phases[round.phase];
-    if (cost.pack.seconds > 0)
-      visit(Span{"pack", cost.pack, round.pack, round});
-    double start = round.wire;
-    for (StageCost step : cost.steps) {
-      visit(Span{"wire", step, start, round});
-      start += step.seconds;
-    }
-    visit(Span{"unpack", cost.unpack, round.unpack, round});
-  }
+const char *laneName(SimulatedLane lane) {
+  constexpr std::array names{"pack", "wire", "unpack"};
+  return names[static_cast<size_t>(lane)];
 }
 
 /// Rounded to a binary fraction, which prints short.
@@ -44,15 +26,15 @@ json::Value microseconds(double seconds) {
 
 json::Object timeline(const Simulation &simulation) {
   json::Object lanes;
-  forEachSpan(simulation, [&](const Span &span) {
-    bool onWire = span.cost.resource != Resource::DeviceMemory;
-    std::string lane(onWire ? resourceName(span.cost.resource) : span.lane);
+  for (const SimulatedSpan &span : simulation.spans) {
+    std::string lane(span.lane == SimulatedLane::Wire
+                         ? resourceName(span.cost.resource)
+                         : laneName(span.lane));
     lanes.try_emplace(lane, json::Array())
         .first->second.getAsArray()
         ->push_back(json::Array{microseconds(span.start),
-                                microseconds(span.cost.seconds),
-                                span.round.phase});
-  });
+                                microseconds(span.cost.seconds), span.phase});
+  }
   return lanes;
 }
 
@@ -106,19 +88,28 @@ std::string reportAsHtml(const Report &report) {
 
 std::string reportAsTrace(const Report &report) {
   json::Array events;
-  forEachSpan(report.simulation, [&](const Span &span) {
+  const Simulation &simulation = report.simulation;
+  for (double start : {0.0, simulation.seconds - simulation.barrierSeconds})
+    events.push_back(
+        json::Object{{"name", "barrier"},
+                     {"ph", "X"},
+                     {"pid", "simulated"},
+                     {"tid", "wire"},
+                     {"ts", microseconds(start)},
+                     {"dur", microseconds(simulation.barrierSeconds)}});
+  for (const SimulatedSpan &span : simulation.spans) {
     events.push_back(json::Object{
-        {"name", concat("round ", span.round.round)},
+        {"name", concat("round ", span.tick)},
         {"ph", "X"},
         {"pid", "simulated"},
-        {"tid", span.lane},
+        {"tid", laneName(span.lane)},
         {"ts", microseconds(span.start)},
         {"dur", microseconds(span.cost.seconds)},
         {"args",
-         json::Object{{"phase", span.round.phase},
+         json::Object{{"phase", span.phase},
                       {"limited by", concat(resourceName(span.cost.resource),
                                             " of rank ", span.cost.rank)}}}});
-  });
+  }
   return llvm::formatv(
       "{0}\n", json::Value(json::Object{{"traceEvents", std::move(events)}}));
 }

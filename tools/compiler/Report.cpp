@@ -5,6 +5,8 @@
 #include "passes/Compiler.h"
 #include "passes/check/Checker.h"
 #include "runtime/plan/Error.h"
+#include "runtime/plan/Mesh.h"
+#include "runtime/plan/Pipelining.h"
 #include "tools/compiler/Replayed.h"
 
 #include "llvm/Support/FormatVariadic.h"
@@ -40,10 +42,10 @@ std::vector<ScheduledTensor> scheduledTensors(const Plan &plan) {
 
 std::optional<double> simulateGather(const Plan &plan) {
   try {
-    return simulate(compile(plan.layouts, {.staging = plan.stagingLimit,
-                                           .cluster = plan.cluster,
-                                           .gather = true}))
-        .seconds;
+    return simulateRun(
+        compileUnchecked(plan.layouts, {.staging = plan.stagingLimit,
+                                        .cluster = plan.cluster,
+                                        .gather = true}));
   } catch (const Error &) {
     return std::nullopt;
   }
@@ -76,6 +78,9 @@ public:
         << layouts.rollout.label << ", " << counted(layouts.worldSize, "rank")
         << " on " << plan.cluster.name
         << (plan.cluster.chosen ? "" : " (assumed)") << "\n\n";
+    if (!layouts.replicas.empty())
+      row("Engines") << "only replicas " << formatRanks(layouts.replicas)
+                     << "\n";
     writeMemory();
     writeTime();
     writeTraffic();
@@ -115,12 +120,17 @@ private:
       row("  gather") << formatSeconds(*report.gatherSeconds) << ", "
                       << ratio(*report.gatherSeconds, simulation.seconds)
                       << " this plan\n";
+    if (simulation.splitSeconds != simulation.seconds)
+      row("  split") << formatSeconds(simulation.splitSeconds)
+                     << " with two processes on each GPU\n";
     row("Bottleneck") << resourceName(simulation.bottleneck.resource)
                       << " of rank " << simulation.bottleneck.rank << "\n";
     if (plan.memory.exit.size() == 1)
       return;
     row("Way in") << formatSeconds(simulation.enterSeconds) << ": "
                   << joined(plan.memory.enter) << "\n";
+    row("  bound") << formatSeconds(report.enterBound) << "; the way in takes "
+                   << ratio(simulation.enterSeconds, report.enterBound) << "\n";
     row("Way back") << formatSeconds(simulation.exitSeconds) << ": "
                     << joined(plan.memory.exit) << "\n";
   }
@@ -132,8 +142,9 @@ private:
                           static_cast<double>(report.bound.bytes))
                  << " the least; " << formatBytes(traffic.bytesBetweenHosts)
                  << " between hosts\n";
-    row("Schedule") << counted(report.rounds, "round") << " in "
-                    << counted(plan.phases.size(), "phase") << ", "
+    row("Schedule") << counted(report.rounds,
+                               isPipelined(plan) ? "pipelined round" : "round")
+                    << " in " << counted(plan.phases.size(), "phase") << ", "
                     << counted(plan.groups.size(), "collective group")
                     << ", at most " << counted(traffic.mostPeers, "peer")
                     << " a rank\n";
@@ -177,12 +188,13 @@ json::Array phasesAsJson(const Report &report) {
     int64_t sends = 0;
     std::map<CollectiveKind, int64_t> collectives;
     for (const Step &step : phase.steps) {
-      sends += std::ssize(step.sends);
+      sends += std::ssize(step.sends) + std::ssize(step.forwards);
       for (const Collective &collective : step.collectives)
         ++collectives[collective.kind];
     }
     phases.push_back(
         json::Object{{"rounds", phase.rounds},
+                     {"pipelined", phase.pipelined},
                      {"sends", sends},
                      {"broadcasts", collectives[CollectiveKind::Broadcast]},
                      {"all_gathers", collectives[CollectiveKind::AllGather]},
@@ -199,11 +211,13 @@ Report::Report(const Plan &plan) : plan(plan) {
   checkPlan(plan);
   traffic = measureTraffic(plan);
   bound = lowerBound(plan.layouts, plan.cluster);
+  MemoryModel model(plan);
+  enterBound = enterLowerBound(plan, model, bound);
   simulation = simulate(plan);
-  memory = MemoryModel(plan).peaks(plan.memory.enter);
+  memory = model.peaks(plan.memory.enter);
   tensors = scheduledTensors(plan);
   for (const Phase &phase : plan.phases)
-    rounds += phase.rounds;
+    rounds += ticksOf(phase);
   gatherSeconds = simulateGather(plan);
 }
 
@@ -219,9 +233,10 @@ std::string describe(Action action) {
       "wake cache",
       "sleep"};
   std::string text(verbs[static_cast<size_t>(action.kind)]);
-  return action.kind <= ActionKind::Rebuild
-             ? concat(text, " ", stateKindName(action.state))
-             : text;
+  if (action.kind <= ActionKind::Rebuild)
+    text += concat(" ", stateKindName(action.state));
+  return action.stays > 0 ? concat(text, " but ", formatBytes(action.stays))
+                          : text;
 }
 
 std::string reportAsText(const Report &report) {
@@ -248,6 +263,7 @@ json::Object reportAsJson(const Report &report) {
       {"rollout", jsonText(plan.layouts.rollout.label)},
       {"train_ranks", plan.layouts.train.ranks},
       {"rollout_ranks", plan.layouts.rollout.ranks},
+      {"served_ranks", servedRanks(plan.layouts)},
       {"cluster", jsonText(plan.cluster.name)},
       {"device", plan.memory.device ? jsonText(keywordOf(*plan.memory.device))
                                     : json::Value(nullptr)},
@@ -268,6 +284,9 @@ json::Object reportAsJson(const Report &report) {
       {"peak_host_bytes", report.memory.pinnedPerRank},
       {"peak_bytes_per_host", report.memory.pinnedPerHost},
       {"estimated_seconds", report.simulation.seconds},
+      {"split_seconds", report.simulation.splitSeconds},
+      {"pipelined", isPipelined(plan)},
+      {"enter_lower_bound_seconds", report.enterBound},
       {"enter_seconds", report.simulation.enterSeconds},
       {"exit_seconds", report.simulation.exitSeconds},
       {"lower_bound_seconds", report.bound.seconds},

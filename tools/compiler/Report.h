@@ -42,6 +42,7 @@ struct Report {
   const Plan &plan;
   Traffic traffic;
   LowerBound bound;
+  double enterBound = 0;
   Simulation simulation;
   MemoryPeaks memory;
   /// In the order in which they move.

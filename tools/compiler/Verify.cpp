@@ -1,6 +1,7 @@
 // `reshard verify`.
 
 #include "passes/check/Checker.h"
+#include "runtime/plan/Files.h"
 #include "runtime/plan/PlanFile.h"
 #include "tools/compiler/Commands.h"
 
@@ -23,6 +24,11 @@ cl::SubCommand &verifyCommand() {
 }
 
 void runVerify() {
+  // Every rank of a job does this, and then decodes its own part.
+  if (formatOnly && planPath == standardStream) {
+    parsePlanFor(readFile(planPath.getValue()), /*rank=*/-1);
+    return;
+  }
   Plan plan = loadPlan(planPath.getValue());
   if (formatOnly)
     return;

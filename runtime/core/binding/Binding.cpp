@@ -1,7 +1,9 @@
 #include "runtime/core/binding/Binding.h"
 
 #include "runtime/core/binding/Overlaps.h"
+#include "runtime/plan/Channels.h"
 #include "runtime/plan/Inboxes.h"
+#include "runtime/plan/Pipelining.h"
 
 #include <cstdlib>
 
@@ -41,7 +43,7 @@ std::vector<std::vector<Rank>> usedGroups(const Plan &plan, bool direct) {
   return groups;
 }
 
-std::vector<Rank> peersOf(std::span<const PhasePart> parts,
+std::vector<Rank> peersOf(Rank rank, std::span<const PhasePart> parts,
                           std::vector<Hop> StepPart::*hops) {
   std::vector<Rank> peers;
   for (const PhasePart &part : parts)
@@ -49,7 +51,19 @@ std::vector<Rank> peersOf(std::span<const PhasePart> parts,
       for (const Hop &hop : step.*hops)
         peers.push_back(hop.peer);
   makeSet(peers);
+  std::erase(peers, rank);
   return peers;
+}
+
+bool hasManyPeers(const PhasePart &part, std::span<const int32_t> hosts,
+                  Rank rank) {
+  return std::ranges::any_of(
+      std::array{&StepPart::sends, &StepPart::receives}, [&](auto hops) {
+        std::vector<Rank> peers = peersOf(rank, {&part, 1}, hops);
+        int64_t near = std::ranges::count(
+            peers, hosts[rank], [&](Rank peer) { return hosts[peer]; });
+        return std::max(near, std::ssize(peers) - near) > peersPerNcclGroup;
+      });
 }
 
 } // namespace
@@ -64,17 +78,24 @@ bool fillsRole(const BindOptions &options, const Roles &roles, Side side) {
   return options.train || onlyRelays;
 }
 
+Member memberFor(const BindOptions &options, const Roles &roles) {
+  return {.rank = options.rank,
+          .train = fillsRole(options, roles, Side::Train),
+          .rollout = fillsRole(options, roles, Side::Rollout),
+          .checksum = options.checksum,
+          .replicas = formatReplicas(options.replicas, roles),
+          .host = hostLabel(options),
+          .refusal = options.refusal,
+          .settings = options.backend.settings,
+          .subsetChecksum = options.subset.checksum};
+}
+
 Binding::Binding(BindOptions options, Roles planRoles)
     : plan(options.plan), roles(std::move(planRoles)), rank(options.rank),
       device(options.backend.device), inputs{*plan, rank},
       refresh(options.refresh), releaseCache(options.releaseCache),
       replay(options.replay), rehearse(options.rehearse) {
-  Member self{rank, fillsRole(options, roles, Side::Train),
-              fillsRole(options, roles, Side::Rollout), options.checksum,
-              formatReplicas(options.replicas, roles)};
-  self.host = hostLabel(options);
-  self.settings = options.backend.settings;
-  self.refusal = options.refusal;
+  Member self = memberFor(options, roles);
   if (!self.refusal)
     self.refusal = refusalOf([&] {
       prepareAlone(options);
@@ -93,6 +114,12 @@ Binding::Binding(BindOptions options, Roles planRoles)
   });
   compareHosts();
   compareDevice();
+  if (!roles.arePlanned())
+    warnings.push_back(concat(
+        "some process has no plan for just these engines, so weights go "
+        "straight "
+        "to them, with no proof of time or memory; compile it with --replicas ",
+        coordinator->members.self().replicas));
 }
 
 void Binding::matchSide(Side side, std::optional<SideTensors> &given,
@@ -229,14 +256,22 @@ void Binding::compareSettings() const {
 }
 
 void Binding::connect(const TransportFactory &factory) {
-  bool direct = roles.partial() || (pulls && coordinator->host.numHosts == 1);
+  bool direct =
+      !roles.arePlanned() || (pulls && coordinator->host.numHosts == 1);
   parts = routesOf({*plan, roles, rank, coordinator->host.hosts,
                     coordinator->hasPartner(), pulls, direct});
   bool hasSteps = std::ranges::any_of(
       parts, [](const PhasePart &part) { return !part.steps.empty(); });
   if (!coordinator->barrier.wait({.flag = hasSteps}))
     return;
-  coordinator->barrier.wait({.refusal = refusalOf([&] { compareSettings(); })});
+  auto isCrowded = [&](const PhasePart &part) {
+    return hasManyPeers(part, coordinator->host.hosts, rank);
+  };
+  if (coordinator->barrier.wait(
+          {.flag = std::ranges::any_of(parts, isCrowded),
+           .refusal = refusalOf([&] { compareSettings(); })}))
+    for (PhasePart &part : parts)
+      part.manyPeers = coordinator->barrier.wait({.flag = isCrowded(part)});
   if (!train)
     return;
 
@@ -250,11 +285,12 @@ void Binding::connect(const TransportFactory &factory) {
   transportSetup.emplace(TransportSetup{
       coordinator->store, coordinator->store.prefix, rank, std::move(ranks),
       coordinator->host.hosts, usedGroups(*plan, direct), staging.get(),
-      coordinator->watchful});
+      coordinator->watchful, isPipelined(*plan) && !direct});
   transport = factory(*transportSetup);
   coordinator->watchdog.checkTransport = [this] { transport->check(); };
-  transport->warmUp(peersOf(parts, &StepPart::sends),
-                    peersOf(parts, &StepPart::receives), coordinator->watchful);
+  transport->warmUp(peersOf(rank, parts, &StepPart::sends),
+                    peersOf(rank, parts, &StepPart::receives),
+                    coordinator->watchful);
 }
 
 void Binding::findOrigins() {

@@ -107,6 +107,9 @@ private:
 /// Whether the process fills the role for `side` of its rank.
 bool fillsRole(const BindOptions &options, const Roles &roles, Side side);
 
+/// What the process can say of itself before it looks at its tensors.
+Member memberFor(const BindOptions &options, const Roles &roles);
+
 } // namespace reshard
 
 #endif // RESHARD_RUNTIME_CORE_BINDING_BINDING_H

@@ -21,9 +21,13 @@ public:
   PhaseRouter(const RoutingContext &context, const Phase &phase)
       : context(context), layouts(context.plan.layouts), rank(context.rank),
         phase(phase), relayed(phase.streams.size()) {
-    if (!context.direct)
-      for (Id stream : phase.relayed)
-        relayed[stream] = true;
+    if (context.direct)
+      return;
+    for (Id stream : phase.relayed)
+      relayed[stream] = true;
+    part.pipelined = phase.pipelined;
+    if (part.pipelined)
+      times.emplace(layouts, phase, rank);
   }
 
   PhasePart run();
@@ -41,6 +45,7 @@ private:
   void addIncoming(Id stream, int64_t offset, Rank origin);
   void addSend(const Send &send, StepPart &step);
   StepPart partOf(const Step &step);
+  StepPart forwardsOf(const Step &step) const;
   StepPart directStep() const;
 
   const RoutingContext &context;
@@ -49,6 +54,7 @@ private:
   const Phase &phase;
   std::vector<bool> relayed;
   std::map<Id, Traits> traits;
+  std::optional<SlotTimes> times;
   PhasePart part;
 };
 
@@ -88,6 +94,8 @@ Delivery PhaseRouter::deliveryOf(Id stream, Rank origin, Rank taker) {
 void PhaseRouter::addOutgoing(Id stream, int64_t offset) {
   Outgoing outgoing{stream, offset, relayed[stream]};
   const Stream &whole = phase.streams[stream];
+  if (times)
+    outgoing.lag = times->packLag({offset, offset + whole.window});
   Ranks origins = layouts.rankSets[whole.pack.ranks];
   for (Rank taker : layouts.rankSets[whole.unpack.ranks]) {
     Delivery delivery = taker != rank && origins.size() > 1
@@ -109,10 +117,14 @@ void PhaseRouter::addOutgoing(Id stream, int64_t offset) {
 
 void PhaseRouter::addIncoming(Id stream, int64_t offset, Rank origin) {
   Delivery delivery = deliveryOf(stream, origin, rank);
-  if (delivery != Delivery::None)
-    part.incoming.push_back(
-        {stream, offset, origin, delivery,
-         delivery == Delivery::Staged && origin != rank && !relayed[stream]});
+  if (delivery == Delivery::None)
+    return;
+  int64_t window = phase.streams[stream].window;
+  part.incoming.push_back(
+      {stream, offset, origin, delivery,
+       delivery == Delivery::Staged && origin != rank && !relayed[stream],
+       times ? times->arrivals({offset, offset + window})
+             : std::vector{Landing{{0, window}}}});
 }
 
 void PhaseRouter::addSend(const Send &send, StepPart &step) {
@@ -144,6 +156,18 @@ StepPart PhaseRouter::partOf(const Step &step) {
   return own;
 }
 
+StepPart PhaseRouter::forwardsOf(const Step &step) const {
+  StepPart own{.lag = &step - phase.steps.data()};
+  for (const auto &[from, offset, bytes, to] : step.forwards) {
+    if (from == rank)
+      for (Rank peer : layouts.rankSets[to.ranks])
+        own.sends.push_back({noId, peer, offset, bytes});
+    if (std::optional<int64_t> here = offsetHere(to))
+      own.receives.push_back({noId, from, *here, bytes});
+  }
+  return own;
+}
+
 StepPart PhaseRouter::directStep() const {
   StepPart step;
   for (const Outgoing &outgoing : part.outgoing)
@@ -159,18 +183,20 @@ StepPart PhaseRouter::directStep() const {
 PhasePart PhaseRouter::run() {
   for (Id id = 0; id < std::ssize(phase.streams); ++id) {
     const Stream &stream = phase.streams[id];
+    if (stream.moves.empty())
+      continue;
     std::optional<int64_t> packs = offsetHere(stream.pack);
     if (packs)
       addOutgoing(id, *packs);
     if (std::optional<int64_t> unpacks = offsetHere(stream.unpack))
-      addIncoming(id, *unpacks,
+      addIncoming(id, packs && context.direct ? *packs : *unpacks,
                   packs ? rank : layouts.rankSets[stream.pack.ranks].front());
   }
   if (context.direct)
     part.steps.push_back(directStep());
   else
     for (const Step &step : phase.steps)
-      part.steps.push_back(partOf(step));
+      part.steps.push_back(phase.pipelined ? forwardsOf(step) : partOf(step));
   std::erase_if(part.steps, [](const StepPart &step) {
     return step.sends.empty() && step.receives.empty() &&
            step.collectives.empty();

@@ -4,6 +4,7 @@
 #define RESHARD_RUNTIME_CORE_BINDING_ROUTES_H
 
 #include "runtime/core/meeting/Roles.h"
+#include "runtime/plan/Pipelining.h"
 
 namespace reshard {
 
@@ -30,6 +31,8 @@ struct Outgoing {
   std::vector<Rank> pulledBy;
   /// The ranks that take it, ascending; this one may be among them.
   std::vector<Rank> takers;
+  /// The ticks from the start of a round to its packing.
+  int64_t lag = 0;
 };
 
 struct Incoming {
@@ -39,6 +42,8 @@ struct Incoming {
   Delivery delivery = Delivery::Staged;
   /// It comes straight from another rank, and this one does not send it on.
   bool endsHere = false;
+  /// Of a staged one: the parts of its window.
+  std::vector<Landing> arrivals;
 };
 
 /// A stream's window, to or from a peer.
@@ -46,12 +51,16 @@ struct Hop {
   Id stream = noId;
   Rank peer = 0;
   int64_t offset = 0;
+  /// Of a forward, which has no stream.
+  int64_t bytes = 0;
 };
 
 struct StepPart {
   std::vector<Hop> sends;
   std::vector<Hop> receives;
   std::vector<Collective> collectives;
+  /// The ticks from the start of a round to this step.
+  int64_t lag = 0;
 };
 
 struct PhasePart {
@@ -59,6 +68,10 @@ struct PhasePart {
   std::vector<Incoming> incoming;
   /// Only those in which the rank does something.
   std::vector<StepPart> steps;
+  /// All steps of a tick are in flight together.
+  bool pipelined = false;
+  /// As in WireStep. All ranks agree on it once they have their parts.
+  bool manyPeers = false;
 };
 
 /// What all ranks know alike about the binding, and this one's place in it.

@@ -71,18 +71,24 @@ private:
   using Shortcuts = std::map<std::pair<Id, int64_t>, Operand>;
 
   int64_t slotStart(int64_t round) const {
-    return round % plan.slots * plan.slotBytes[inputs.rank];
+    return (round - extraTicks) % plan.slots * plan.slotBytes[inputs.rank];
   }
   int64_t lengthOf(Id stream);
-  template <typename Visit> void forEachWindow(Id stream, Visit visit);
+  template <typename Visit>
+  void forEachWindow(Id stream, Range part, Visit visit);
+  template <typename Visit> void forEachWindow(Id stream, Visit visit) {
+    forEachWindow(stream, {0, phase->streams[stream].window}, visit);
+  }
   void note(int64_t round, const Copy &copy);
   void add(int64_t round, BatchKind kind, const Copy &copy);
   void addMeasures();
   void addOutgoing(const Outgoing &outgoing);
   void addIncoming(const Incoming &incoming);
-  void addUnpack(const Incoming &incoming, const Window &window);
+  void addUnpack(const Incoming &incoming, Landing arrival,
+                 const Window &window);
   Range addMessages(std::span<const Hop> hops, int64_t round,
                     const Shortcuts &shortcuts);
+  void addForwards(const PhasePart &part, int64_t tick);
   void addSteps(const PhasePart &part, int64_t round);
   void reserveCopies();
   void addPhase(int32_t index);
@@ -109,6 +115,8 @@ private:
   /// The phase being expanded.
   const Phase *phase = nullptr;
   int64_t firstRound = 0;
+  /// Those in which earlier pipelines drained. They take no turn at the slots.
+  int64_t extraTicks = 0;
   std::vector<int64_t> lengths;
   Shortcuts sentInPlace;
   Shortcuts receivedInPlace;
@@ -120,17 +128,20 @@ int64_t Expander::lengthOf(Id stream) {
   return lengths[stream];
 }
 
-template <typename Visit> void Expander::forEachWindow(Id id, Visit visit) {
+/// Visits the same part of each window.
+template <typename Visit>
+void Expander::forEachWindow(Id id, Range part, Visit visit) {
   const Stream &stream = phase->streams[id];
   std::vector<Slice> slices = slicesOf(layouts, stream.moves);
   std::vector<Fragment> fragments;
   auto next = slices.begin();
-  for (int64_t i = 0; i * stream.window < lengthOf(id); ++i) {
-    Range bytes{i * stream.window,
-                std::min((i + 1) * stream.window, lengthOf(id))};
+  for (int64_t i = 0; i * stream.window + part.lo < lengthOf(id); ++i) {
+    Range bytes{i * stream.window + part.lo,
+                std::min(i * stream.window + part.hi, lengthOf(id))};
     fragments.clear();
     for (; next != slices.end() && next->bytes.lo < bytes.hi; ++next) {
-      cutSlice(layouts, *next, bytes, fragments);
+      if (next->bytes.hi > bytes.lo)
+        cutSlice(layouts, *next, bytes, fragments);
       if (next->bytes.hi > bytes.hi)
         break;
     }
@@ -180,21 +191,24 @@ void Expander::addOutgoing(const Outgoing &outgoing) {
     int64_t start = slotStart(window.round) + outgoing.offset - window.bytes.lo;
     for (const Fragment &fragment : window.fragments) {
       Copy copy = builder.pack(fragment, start + fragment.offset);
-      note(window.round, copy);
+      note(window.round + outgoing.lag, copy);
       if (packs && mayShortcut && isVerbatim(copy, window.bytes.size()))
         sentInPlace[{outgoing.stream, window.round}] = copy.source;
       else if (packs)
-        add(window.round, Pack, copy);
+        add(window.round + outgoing.lag, Pack, copy);
     }
   });
 }
 
-void Expander::addUnpack(const Incoming &incoming, const Window &window) {
-  int64_t start = slotStart(window.round) + incoming.offset - window.bytes.lo;
+void Expander::addUnpack(const Incoming &incoming, Landing arrival,
+                         const Window &window) {
+  int64_t start = slotStart(window.round) + incoming.offset + arrival.bytes.lo -
+                  window.bytes.lo;
+  int64_t tick = window.round + arrival.lag;
   for (const Fragment &fragment : window.fragments) {
     Side side = targetSide(layouts, *fragment.move);
     if (side == Side::Rollout && inputs.hasPartner)
-      schedule.rounds[window.round].handsOver = true;
+      schedule.rounds[tick].handsOver = true;
     if (!inputs.writes(side) || !builder.hasTarget(fragment))
       continue;
     Copy copy = builder.unpack(fragment, start + fragment.offset);
@@ -204,7 +218,7 @@ void Expander::addUnpack(const Incoming &incoming, const Window &window) {
       note(window.round, copy);
       receivedInPlace[{incoming.stream, window.round}] = copy.target;
     } else {
-      add(window.round, Unpack, copy);
+      add(tick, Unpack, copy);
     }
   }
 }
@@ -214,10 +228,13 @@ void Expander::addIncoming(const Incoming &incoming) {
     for (const Move &move : phase->streams[incoming.stream].moves)
       if (inputs.writes(targetSide(layouts, move)))
         schedule.bytesReceived += payloadBytes({&move, 1});
-  if (incoming.delivery == Delivery::Staged)
-    return forEachWindow(incoming.stream, [&](const Window &window) {
-      addUnpack(incoming, window);
-    });
+  if (incoming.delivery == Delivery::Staged) {
+    for (Landing arrival : incoming.arrivals)
+      forEachWindow(incoming.stream, arrival.bytes, [&](const Window &window) {
+        addUnpack(incoming, arrival, window);
+      });
+    return;
+  }
   if (!inputs.writes(Side::Rollout))
     return;
   const TensorBases &origin = incoming.delivery == Delivery::Local
@@ -247,6 +264,30 @@ Range Expander::addMessages(std::span<const Hop> hops, int64_t round,
                                  std::min(window, left)});
   }
   return {first, std::ssize(schedule.messages)};
+}
+
+void Expander::addForwards(const PhasePart &part, int64_t tick) {
+  auto addAll = [&](std::vector<Hop> StepPart::*hops) {
+    int64_t first = std::ssize(schedule.messages);
+    for (const StepPart &step : part.steps)
+      if (int64_t round = tick - step.lag;
+          Range{firstRound, firstRound + phase->rounds}.contains(round))
+        for (const Hop &hop : step.*hops)
+          schedule.messages.push_back(
+              {hop.peer, staging + slotStart(round) + hop.offset, hop.bytes});
+    // NCCL carries a pair's messages in turn, so the large ones of all pairs
+    // should go together.
+    std::ranges::stable_sort(std::span(schedule.messages).subspan(first),
+                             std::greater(), &Message::bytes);
+    return Range{first, std::ssize(schedule.messages)};
+  };
+  Range sends = addAll(&StepPart::sends);
+  Range receives = addAll(&StepPart::receives);
+  if (sends.empty() && receives.empty())
+    return;
+  schedule.steps.push_back({sends, receives, {0, 0}});
+  schedule.rounds[tick].steps = {std::ssize(schedule.steps) - 1,
+                                 std::ssize(schedule.steps)};
 }
 
 void Expander::addSteps(const PhasePart &part, int64_t index) {
@@ -288,10 +329,11 @@ void Expander::addPhase(int32_t index) {
   const PhasePart &part = inputs.parts[index];
   phase = &plan.phases[index];
   firstRound = std::ssize(schedule.rounds);
+  extraTicks += index > 0 ? lagOf(plan.phases[index - 1]) : 0;
   lengths.assign(phase->streams.size(), 0);
   sentInPlace.clear();
   receivedInPlace.clear();
-  schedule.rounds.resize(firstRound + phase->rounds, {index});
+  schedule.rounds.resize(firstRound + ticksOf(*phase), {index});
   schedule.rounds[firstRound].waits = phase->waits;
 
   for (const Incoming &incoming : part.incoming)
@@ -302,7 +344,10 @@ void Expander::addPhase(int32_t index) {
   for (const Outgoing &outgoing : part.outgoing)
     addOutgoing(outgoing);
   for (int64_t round = firstRound; round < std::ssize(schedule.rounds); ++round)
-    addSteps(part, round);
+    if (part.pipelined)
+      addForwards(part, round);
+    else
+      addSteps(part, round);
 }
 
 /// A counting sort in place, because the copies can take tens of megabytes.
@@ -376,7 +421,7 @@ Schedule Expander::run() {
     schedule.phaseBatches.push_back(batch);
     if (batch > 0)
       batchStarts.emplace(*batch, rounds);
-    rounds += each.rounds;
+    rounds += ticksOf(each);
   }
   batchStarts.emplace(INT64_MAX, rounds);
   if (inputs.owns())

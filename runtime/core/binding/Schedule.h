@@ -24,6 +24,7 @@ struct ScheduledStep {
   Range collectives;
 };
 
+/// One tick. In a pipelined phase, it has parts of several rounds.
 struct Round {
   int32_t phase = 0;
   /// Earlier rounds must be unpacked before this one starts.

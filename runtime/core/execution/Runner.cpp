@@ -250,7 +250,8 @@ void Runner::send(int64_t index) {
     for (const ScheduledStep &step : part(schedule.steps, round.steps))
       binding.transport->enqueue({part(schedule.messages, step.sends),
                                   part(schedule.messages, step.receives),
-                                  part(schedule.collectives, step.collectives)},
+                                  part(schedule.collectives, step.collectives),
+                                  binding.parts[round.phase].manyPeers},
                                  policy);
   });
   device.record(Lane::Wire, *eventsOf(index).arrived);

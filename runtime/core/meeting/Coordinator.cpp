@@ -13,7 +13,7 @@ static Membership joinAs(Member self, const SharedMemory &block,
   self.host = concat(hostIdentity(), '/', self.host);
   self.pid = getpid();
   self.controlBlock = block.handle();
-  store.prefix = concat("reshard/", name.size(), '/', name, '/');
+  store.prefix = prefixOf(name);
   return join(store, roles, self);
 }
 

@@ -26,6 +26,7 @@ void encode(Encoder &out, const Member &member) {
   out.number(std::ssize(member.settings));
   for (const TransportSetting &setting : member.settings)
     out.text(setting.name).text(setting.value).number(setting.perHost);
+  out.number(member.subsetChecksum);
 }
 
 Member decodeMember(Decoder &in) {
@@ -42,6 +43,7 @@ Member decodeMember(Decoder &in) {
                 in.error()};
   for (int64_t left = in.number(); left > 0; --left)
     member.settings.push_back({in.text(), in.text(), in.number() != 0});
+  member.subsetChecksum = in.number();
   return member;
 }
 

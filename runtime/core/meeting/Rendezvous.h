@@ -24,6 +24,8 @@ struct Member {
   std::string controlBlock;
   std::optional<Error> refusal;
   std::vector<TransportSetting> settings;
+  /// Of its plan for just these replicas, in a SubsetPoll; 0 if it has none.
+  uint64_t subsetChecksum = 0;
 
   bool fills(Side side) const { return side == Side::Train ? train : rollout; }
 };
@@ -48,6 +50,11 @@ struct Membership {
 
 /// A peer error; `how` completes "rank 3" or "the engine of rank 3".
 Error lostMember(const Member &member, std::string_view how);
+
+/// Where the processes of the executors with this name meet.
+inline std::string prefixOf(const std::string &name) {
+  return concat("reshard/", name.size(), '/', name, '/');
+}
 
 /// Meets the other processes. Moves `store` to a prefix that no earlier binding
 /// has used. If any member refuses, or they disagree, all throw.

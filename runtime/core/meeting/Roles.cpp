@@ -9,26 +9,22 @@ Roles::Roles(const Plan &plan,
              const std::optional<std::vector<int32_t>> &replicas)
     : train(plan.layouts.worldSize), rollout(plan.layouts.worldSize) {
   const Mesh &mesh = plan.layouts.rollout;
-  AxisIndex engines(mesh, "replicas");
-  int64_t count = engines.size;
-  std::vector<bool> chosen(count, !replicas);
   if (replicas && replicas->empty())
-    refuse("replicas is empty; name at least one of 0 to ", count - 1);
-  for (int32_t replica : replicas.value_or(std::vector<int32_t>())) {
-    if (replica < 0 || replica >= count)
-      refuse("replicas names ", replica, ", but ", mesh.label, " has ", count,
-             "; use 0 to ", count - 1);
-    chosen[replica] = true;
-  }
+    refuse("replicas is empty; name at least one of 0 to ",
+           AxisIndex(mesh, "replicas").size - 1);
+  std::vector<Rank> served =
+      ranksOfEngines(mesh, replicas.value_or(std::vector<int32_t>()));
+  leftOut = served.size() < mesh.ranks.size();
+  planned = served == servedRanks(plan.layouts);
+  if (!planned && !plan.layouts.replicas.empty())
+    refuse("the plan serves only replicas ", formatRanks(plan.layouts.replicas),
+           "; bind it with just those, or compile it for others");
 
   for (Rank rank : plan.layouts.train.ranks)
     train[rank] = true;
-  for (size_t position = 0; position < mesh.ranks.size(); ++position) {
-    bool wanted = chosen[engines.at(position)];
-    rollout[mesh.ranks[position]] = wanted;
-    leftOut |= !wanted;
-  }
-  for (Rank rank = 0; !leftOut && rank < plan.layouts.worldSize; ++rank)
+  for (Rank rank : served)
+    rollout[rank] = true;
+  for (Rank rank = 0; planned && rank < plan.layouts.worldSize; ++rank)
     if (!rollout[rank] && plan.slotBytes[rank] > 0)
       train[rank] = true;
 }

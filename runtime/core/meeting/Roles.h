@@ -25,6 +25,8 @@ public:
   std::vector<Role> all() const;
   /// Whether some engine is left out.
   bool partial() const { return leftOut; }
+  /// Whether the plan was compiled for just the engines that take part.
+  bool arePlanned() const { return planned; }
   /// The side whose process has the rank's staging and joins the transport.
   /// Engines come and go, so it is the trainer's if there is one.
   Side owner(Rank rank) const {
@@ -36,6 +38,7 @@ private:
   std::vector<bool> train;
   std::vector<bool> rollout;
   bool leftOut = false;
+  bool planned = true;
 };
 
 } // namespace reshard

@@ -5,33 +5,10 @@
 #include "runtime/core/switch/Sharing.h"
 #include "runtime/core/switch/Switch.h"
 #include "runtime/plan/Mesh.h"
-#include "runtime/plan/Overheads.h"
 
 #include <random>
 
 namespace reshard {
-
-static bool transfers(Action action) {
-  return action.kind == ActionKind::Transfer ||
-         action.kind == ActionKind::TransferAndOffload;
-}
-
-static bool offloadsInTransfer(const MemoryPlan &plan) {
-  return std::ranges::count(plan.enter, ActionKind::TransferAndOffload,
-                            &Action::kind) != 0;
-}
-
-static int64_t bytesOf(const PlannedStorages &storages, int64_t id) {
-  auto found = storages.find(id);
-  return found == storages.end() ? 0 : registry().sizeOf(*found->second);
-}
-
-static int64_t bytesOf(const PlannedStorages &storages) {
-  int64_t bytes = 0;
-  for (const auto &[id, storage] : storages)
-    bytes += registry().sizeOf(*storage);
-  return bytes;
-}
 
 /// For each round, the bytes of the rollout storages that it is first to write.
 static std::vector<int64_t> arrivingBytesOf(const Binding &binding) {
@@ -111,10 +88,9 @@ void Switch::makeRoom(RunOptions runOptions) {
         meet();
         if (plan.rollout == RolloutMemory::Managed)
           attempt("freeing the rollout's weights", [&] { vacate(); });
-        for (nextAction = 0; nextAction < plan.enter.size() &&
-                             !transfers(plan.enter[nextAction]);
-             ++nextAction)
-          follow(plan.enter[nextAction]);
+        copyAhead(actionsBeforeTransfer());
+        for (Action action : actionsBeforeTransfer())
+          follow(action);
       },
       Progress::HasRoom);
 }
@@ -123,13 +99,14 @@ void Switch::transfer() {
   advance(
       Progress::HasRoom,
       [&] {
+        copyAhead(actionsAfterTransfer());
         options.stream = job.pool().stream();
         options.refusal = failure;
         if (plan.rollout == RolloutMemory::Managed)
           options.allocateAll = [&](std::span<const int64_t> ids) {
             allocateInRound(ids);
           };
-        if (offloadsInTransfer(plan))
+        if (offloadsInTransfer())
           options.offloadAll = [&](std::span<const int64_t> ids) {
             offloadInRound(ids);
           };
@@ -143,7 +120,7 @@ void Switch::transfer() {
         stats.spans = std::move(run.spans);
         trainerAhead = false;
         // A module's buffers are left, which the plan does not know.
-        if (offloadsInTransfer(plan)) {
+        if (offloadsInTransfer()) {
           takeOff(StateKind::Weights, Residency::Offloaded);
           job.pool().trim();
         }
@@ -157,8 +134,8 @@ RunStats Switch::finish() {
   advance(
       Progress::Transferred,
       [&] {
-        while (++nextAction < plan.enter.size())
-          follow(plan.enter[nextAction]);
+        for (Action action : actionsAfterTransfer())
+          follow(action);
         meet();
       },
       Progress::Idle);
@@ -193,14 +170,14 @@ void Switch::introduce() {
   Rank leader = rank;
   if (isEngine)
     leader = ranksAlong(binding()->plan->layouts.rollout, "tp", rank).front();
-  if (isEngine && offloadsInTransfer(plan))
+  if (isEngine && offloadsInTransfer())
     arrivingBytes = arrivingBytesOf(*binding());
-  if (binding() && offloadsInTransfer(plan))
+  if (binding() && offloadsInTransfer())
     for (const auto *side : {&binding()->train, &binding()->rollout})
       sharesMore |= *side && sharesMoreThanPlanned((*side)->table);
   std::string seedKey = concat("seeds/", leader),
               bytesKey = concat("arriving/", rank);
-  bool split = executor->hasPartner() && offloadsInTransfer(plan);
+  bool split = executor->hasPartner() && offloadsInTransfer();
   auto withStore = [&](const std::function<void(StoreClient &)> &use) {
     if (binding())
       binding()->collectively([&] { use(binding()->coordinator->store); });
@@ -282,80 +259,10 @@ void Switch::follow(Action action) {
   }
 }
 
-void Switch::takeOff(StateKind kind, Residency target) {
-  trainerAhead = true;
-  const StorageSet &leaving = (*inventory)[kind];
-  const char *verb = target == Residency::Released ? "release" : "offload";
-  if (!leaving.empty())
-    attempt(concat("the ", verb, " of ", stateKindName(kind)), [&] {
-      part(concat(verb, '_', stateKindName(kind)), [&] {
-        registry().offload(leaving.requests(target), moveOptions());
-        if (std::optional<Room> device = room())
-          device->releaseCache();
-      });
-    });
-}
-
-/// The most by which the rank's weights grow, in any round.
-int64_t Switch::growthDuringTransfer() const {
-  const std::vector<StorageUse> &lastReads = binding()->schedule.lastReads;
-  auto leaving = lastReads.begin();
-  int64_t now = 0, most = 0;
-  for (int64_t round = 0; round < std::ssize(arrivingBytes); ++round) {
-    for (; leaving != lastReads.end() && leaving->round < round; ++leaving)
-      now -= bytesOf(inventory->train, leaving->storage);
-    now += arrivingBytes[round];
-    most = std::max(most, now);
-  }
-  return most;
-}
-
-/// The plan counts on each weight's memory reaching the driver as it leaves.
-/// That holds only for what an earlier switch has reloaded: the job's own
-/// segments stay until their last tensor has gone. So other weights leave now,
-/// as all do when room is short or storages are larger than the plan knew, and
-/// are sent from the host.
-void Switch::prepareLeavingWeights() {
-  constexpr int64_t partPages = 3 * (driverPageBytes + torchLargePageBytes);
-  trainerAhead = true;
-  if (sharesMore)
-    return takeOff(StateKind::Weights, Residency::Offloaded);
-  std::optional<Room> device = room();
-  std::optional<int64_t> free = device ? device->freeBytes() : std::nullopt;
-  if (!free)
-    return;
-  bool packed = std::ranges::all_of(inventory->train, [](const auto &item) {
-    return registry().isPacked(item.second->key());
-  });
-  if (!packed || growthDuringTransfer() + partPages > *free)
-    takeOff(StateKind::Weights, Residency::Offloaded);
-  else
-    device->expectLeaving(bytesOf(inventory->train));
-}
-
-void Switch::allocateInRound(std::span<const int64_t> ids) {
-  std::vector<Storage::Key> keys;
-  for (int64_t id : ids)
-    if (auto found = inventory->rollout.find(id);
-        found != inventory->rollout.end())
-      keys.push_back(found->second->key());
-  registry().allocate(keys);
-}
-
-void Switch::offloadInRound(std::span<const int64_t> ids) {
-  std::vector<OffloadRequest> requests;
-  for (int64_t id : ids)
-    if (auto found = inventory->train.find(id); found != inventory->train.end())
-      requests.push_back({found->second});
-  MoveOptions move = moveOptions();
-  // On a CPU, the next round's storages can use the heap as it is.
-  move.trim = executor->hasPartner() || room()->freeBytes();
-  registry().offload(requests, move);
-}
-
 void Switch::wakeWeights() {
-  if (offloadsInTransfer(plan))
+  if (offloadsInTransfer())
     prepareLeavingWeights();
+  takeOffEarly();
   // It lasts until the hook has returned.
   std::shared_ptr<void> packing;
   std::optional<int64_t> expectedFree;
@@ -380,6 +287,7 @@ void Switch::wakeWeights() {
 }
 
 void Switch::wakeCache() {
+  takeOffRest(plan.kvCache);
   wake("wake_cache", hooks.wakeCache, [&](Room &device) {
     // After a sleep that freed little, the cache is still there.
     if (!hooks.wakeCache || (hasSlept && !cacheAsleep))

@@ -46,7 +46,33 @@ bool canMove(const Storage &storage, Inventory &inventory) {
   return !reason;
 }
 
+/// Takes the storages that stay out of `state`. The largest that fit come
+/// first, so the room that is left over is less than any one that leaves.
+void setAside(Action offload, std::vector<StateStorage> &state,
+              Inventory &inventory) {
+  std::vector<std::pair<int64_t, StateStorage *>> bySize;
+  for (StateStorage &each : state)
+    if (each.kind == offload.state)
+      bySize.emplace_back(std::ssize(each.storage->bytes()), &each);
+  std::ranges::stable_sort(bySize, std::greater(),
+                           [](const auto &entry) { return entry.first; });
+  for (int64_t room = offload.stays; auto [bytes, each] : bySize)
+    if (bytes <= room) {
+      room -= bytes;
+      inventory.staying[static_cast<size_t>(offload.state)].add(
+          std::move(each->storage));
+    }
+  std::erase_if(state, [](const StateStorage &each) { return !each.storage; });
+}
+
 } // namespace
+
+int64_t bytesOf(const PlannedStorages &storages) {
+  int64_t bytes = 0;
+  for (const auto &[id, storage] : storages)
+    bytes += registry().sizeOf(*storage);
+  return bytes;
+}
 
 std::optional<StateKind> leavingKind(Action action) {
   if (action.kind == ActionKind::TransferAndOffload)
@@ -70,6 +96,10 @@ Inventory takeInventory(const Executor &executor, const MemoryPlan &plan,
            registry().residency(each.storage->key()) != Residency::Resident ||
            !canMove(*each.storage, inventory);
   });
+
+  for (Action action : plan.enter)
+    if (action.kind == ActionKind::Offload && action.stays > 0)
+      setAside(action, state, inventory);
 
   bool managed = plan.rollout == RolloutMemory::Managed;
   if (managed || leaves(StateKind::Weights)) {

@@ -15,10 +15,15 @@ namespace reshard {
 /// Executor::storages. Those that cannot move are left out.
 using PlannedStorages = std::unordered_map<int64_t, std::shared_ptr<Storage>>;
 
+/// What they take on the device when they are there.
+int64_t bytesOf(const PlannedStorages &storages);
+
 struct Inventory {
   /// By kind, the training state that leaves. Weights that leave during the
   /// transfer are in that order.
   std::array<StorageSet, numStateKinds> leaving;
+  /// By kind, what stays although the rest of its kind leaves.
+  std::array<StorageSet, numStateKinds> staying;
   /// The rollout's weights, if they are managed.
   StorageSet managed;
   /// Filled in for a side whose storages come or go during the transfer.

@@ -15,6 +15,11 @@ public:
     lives.push_back(storage->retain());
     storages.push_back(std::move(storage));
   }
+  void takeFrom(StorageSet &other) {
+    for (std::shared_ptr<Storage> &storage : other.storages)
+      add(std::move(storage));
+    other = {};
+  }
   bool empty() const { return keys.empty(); }
 
   std::vector<OffloadRequest> requests(Residency target) const {

@@ -82,6 +82,11 @@ void Switch::leave(bool waits) {
   job.useRolloutRandom(*seed);
   try {
     observe("exit_rollout", [&] {
+      // After a failure, the trainer goes on to change what was being copied.
+      if (copiesAhead)
+        for (const StorageSet &leaving : inventory->leaving)
+          registry().dropCopiesAhead(leaving.keys, policy);
+      copiesAhead = false;
       sleep();
       if (waits && !std::ranges::all_of(inventory->leaving, &StorageSet::empty))
         awaitSleep();

@@ -72,16 +72,25 @@ private:
   void survey();
   void vacate();
   void follow(Action action);
-  void takeOff(StateKind kind, Residency target);
-  int64_t growthDuringTransfer() const;
-  void prepareLeavingWeights();
-  void allocateInRound(std::span<const int64_t> ids);
-  void offloadInRound(std::span<const int64_t> ids);
   void wakeWeights();
   void wakeCache();
   void wake(const char *name, const std::function<void()> &hook,
             const std::function<void(Room &)> &check);
   void tell(const char *name, const std::function<void()> &hook);
+
+  // Offloads.cpp: when the trainer's state leaves, and what of it.
+  bool offloadsInTransfer() const;
+  std::span<const Action> actionsBeforeTransfer() const;
+  std::span<const Action> actionsAfterTransfer() const;
+  std::optional<int64_t> freeBytes() const;
+  void copyAhead(std::span<const Action> actions);
+  void takeOff(StateKind kind, Residency target);
+  void takeOffEarly();
+  void takeOffRest(int64_t neededBytes);
+  int64_t growthDuringTransfer() const;
+  void prepareLeavingWeights();
+  void allocateInRound(std::span<const int64_t> ids);
+  void offloadInRound(std::span<const int64_t> ids);
 
   Executor *executor;
   const MemoryPlan plan;
@@ -104,6 +113,7 @@ private:
   std::optional<Inventory> inventory;
   bool engineAwake = false;
   bool vacated = false;
+  bool copiesAhead = false;
   /// Whether a transfer has filled the engine's weights since they woke.
   bool filled = false;
   /// Whether the KV cache is known to have no memory now.
@@ -116,7 +126,6 @@ private:
   Progress progress = Progress::Idle;
   RunOptions options;
   RunStats stats;
-  size_t nextAction = 0;
   /// After a step fails here, the next ones are skipped, up to a collective
   /// that tells every rank.
   std::optional<Error> failure;

@@ -32,8 +32,10 @@ py::dict toTensors(const std::vector<layer::Named> &inboxes) {
 /// answers its callbacks: one kept here would hide cycles from the collector.
 class PythonExecutor {
 public:
-  PythonExecutor(std::string_view plan, Rank rank, std::string storeGroup,
-                 std::string name, const Entries &train, const Entries &rollout,
+  PythonExecutor(std::shared_ptr<Plan> plan, uint64_t checksum,
+                 std::shared_ptr<Plan> subset, uint64_t subsetChecksum,
+                 Rank rank, std::string storeGroup, std::string name,
+                 const Entries &train, const Entries &rollout,
                  std::optional<std::vector<int32_t>> replicas, bool pulls,
                  double timeout, py::handle refusal,
                  const std::vector<std::string> &hooks, int deviceIndex,
@@ -103,7 +105,9 @@ private:
   std::optional<int64_t> lastVersion;
 };
 
-PythonExecutor::PythonExecutor(std::string_view plan, Rank rank,
+PythonExecutor::PythonExecutor(std::shared_ptr<Plan> plan, uint64_t checksum,
+                               std::shared_ptr<Plan> subset,
+                               uint64_t subsetChecksum, Rank rank,
                                std::string storeGroup, std::string name,
                                const Entries &train, const Entries &rollout,
                                std::optional<std::vector<int32_t>> replicas,
@@ -160,9 +164,10 @@ PythonExecutor::PythonExecutor(std::string_view plan, Rank rank,
             .cast<std::vector<std::string>>();
       });
     };
+  options.subset = {std::move(subset), subsetChecksum};
   Call scope(*this, callbacks);
   py::gil_scoped_release noGil;
-  bound = torchLayer().bind(plan, std::move(options));
+  bound = torchLayer().bind(std::move(plan), checksum, std::move(options));
 }
 
 void PythonExecutor::refresh() {
@@ -256,14 +261,16 @@ void bindExecutor(py::module_ &module) {
 
   py::class_<PythonExecutor>(module, "Executor",
                              py::release_gil_before_calling_cpp_dtor())
-      .def(py::init<std::string_view, Rank, std::string, std::string,
-                    const Entries &, const Entries &,
-                    std::optional<std::vector<int32_t>>, bool, double,
-                    py::handle, const std::vector<std::string> &, int,
+      .def(py::init<std::shared_ptr<Plan>, uint64_t, std::shared_ptr<Plan>,
+                    uint64_t, Rank, std::string, std::string, const Entries &,
+                    const Entries &, std::optional<std::vector<int32_t>>, bool,
+                    double, py::handle, const std::vector<std::string> &, int,
                     py::handle>(),
-           "plan"_a, "rank"_a, "store_group"_a, "name"_a, "train"_a,
-           "rollout"_a, "replicas"_a, "pulls"_a, "timeout"_a, "refusal"_a,
-           "hooks"_a, "device_index"_a, "callbacks"_a)
+           "plan"_a, "checksum"_a, "subset"_a, "subset_checksum"_a, "rank"_a,
+           "store_group"_a, "name"_a, "train"_a, "rollout"_a, "replicas"_a,
+           "pulls"_a, "timeout"_a, "refusal"_a, "hooks"_a, "device_index"_a,
+           "callbacks"_a)
+      .def_property_readonly("runs_subset", ofCore<&Executor::runsSubset>)
       .def("run", run)
       .def("audit", audit)
       .def("enter_rollout", enterRollout)

@@ -174,8 +174,12 @@ void bindPlan(py::module_ &module) {
       .def_readonly("train_dtype", &LogicalTensor::trainDType)
       .def_readonly("encoding", &LogicalTensor::encoding);
 
-  py::class_<Plan>(module, "Plan")
+  module.def("plan_checksum", planChecksum);
+  py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init(&parsePlan))
+      .def(py::init(&parsePlanFor))
+      .def_property_readonly("replicas",
+                             [](const Plan &p) { return p.layouts.replicas; })
       .def_readonly("staging_bytes", &Plan::stagingLimit)
       .def_property_readonly("model",
                              [](const Plan &p) { return p.layouts.model; })

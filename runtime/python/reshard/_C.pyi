@@ -69,6 +69,8 @@ _Piece = tuple[str, list[int], int, list[int]]
 # the spans of experts, rows and columns, with an offset and strides.
 _Held = tuple[tuple[str, tuple[int, ...], int, str, float], int, bool, tuple[Any, int, Any]]
 
+def plan_checksum(data: bytes) -> int: ...
+
 class Plan:
     model: str
     world_size: int
@@ -78,7 +80,10 @@ class Plan:
     managed: bool
     replayed: bool
     offloaded: list[StateKind]
-    def __init__(self, data: bytes) -> None: ...
+    # Empty if the plan serves all engines.
+    replicas: list[int]
+    # With a rank, it has only that rank's part of the phases.
+    def __init__(self, data: bytes, rank: int = ..., /) -> None: ...
     # By the name of each family of weights that is quantised.
     def encodings(self) -> dict[str, Encoding]: ...
     def tensors(self) -> list[LogicalTensor]: ...
@@ -105,11 +110,15 @@ class Executor:
     device_index: int
     device_bytes: int
     pulls: bool
+    runs_subset: bool
     key_prefix: str
     warnings: list[str]
     def __init__(
         self,
-        plan: bytes,
+        plan: Plan,
+        checksum: int,
+        subset: Plan | None,
+        subset_checksum: int,
         rank: int,
         store_group: str,
         name: str,

@@ -22,7 +22,7 @@ class SavableLayout(Protocol):
 def locate_config(model: str) -> str:
     """Returns `model` if it is a path; for a hub id, fetches its config.json."""
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model)
-    if os.path.exists(model) or not is_hub_id or model.endswith((".json", ".mlir")):
+    if os.path.exists(model) or not is_hub_id or model.endswith((".json", ".mlir", ".rplan")):
         return model
     import huggingface_hub
 
@@ -133,6 +133,7 @@ def compile(
     strategy: str | None = None,
     disable: str | Sequence[str] | None = None,
     device: str | None = None,
+    replicas: str | Sequence[int] | None = None,
 ) -> Plan:
     """Compiles and checks the switch of `model` from the `train` layout to the `rollout` one.
 
@@ -156,6 +157,7 @@ def compile(
         "strategy": strategy,
         "disable": disable,
         "device": device,
+        "replicas": replicas,
     }
     with tempfile.TemporaryDirectory(prefix="reshard-") as name:
         folder = Path(name)

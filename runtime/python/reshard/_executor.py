@@ -43,8 +43,9 @@ class Executor:
     `train` and `rollout` take a module, a mapping from names to tensors, a list of those for
     virtual pipeline chunks, or None in a process without that side. Ranks are those of the
     default process group, unless `group`, or `store` and `rank`, say otherwise. `name` keeps
-    executors on one store apart, `replicas` picks the engines to sync, and `timeout` bounds
-    every wait, in seconds. `optimizer` and the engine's `hooks` serve `enter_rollout`.
+    executors on one store apart, and `timeout` bounds every wait, in seconds. `replicas` picks the
+    engines to sync; `subset_plan` is then the one compiled for them. `optimizer` and the engine's
+    `hooks` serve `enter_rollout`.
     `replay` and `rehearse` take the inboxes of a plan that has a replay. `device` is the rank's
     GPU in a process that has only train shards on the host. `exclude` has glob patterns for the
     tensors that are left out on purpose.
@@ -78,18 +79,20 @@ class Executor:
                 f"plan is a {type(plan).__name__}; pass what reshard.compile() or "
                 "reshard.Plan.load() returns"
             )
-        self.plan, self._pid = plan, os.getpid()
-        layouts = _C.Plan(plan.data)
-        needed = layouts.world_size if replicas is None else 0
-        self._store, self.rank = _meeting_point(group, store, rank, needed)
+        self._pid = os.getpid()
+        self._store, self.rank, size = _meeting_point(group, store, rank)
+        self.plan, layouts = plan, _C.Plan(plan.data, self.rank)
+        serves_all = replicas is None and not layouts.replicas
+        _require_ranks(layouts.world_size if serves_all else 0, size, self.rank)
         self._job = job = Job(layouts, self.rank, train, rollout)
         self._meshes = {"train": layouts.train, "rollout": layouts.rollout}
         job.replay, job.rehearse, job.watch = replay, rehearse, self._watch
-        seconds, engines, gpu, refusal = DEFAULT_TIMEOUT, None, -1, None
+        seconds, engines, subset, gpu, refusal = DEFAULT_TIMEOUT, None, None, -1, None
         # From here on a fault must reach the other ranks, which are waiting for this one.
         try:
             seconds = timeout_seconds(timeout)
             engines = _engines(replicas)
+            subset = _subset_plan(plan, layouts, engines)
             if transport not in ("auto", "collective"):
                 raise Error(f"transport is {transport!r}; expected 'auto' or 'collective'")
             if not job.sides and self.rank in layouts.train.ranks:
@@ -104,9 +107,13 @@ class Executor:
         except Exception as error:
             refusal = as_refusal(error)
         entries = {side: [] if refusal else job.bound[side].entries() for side in job.sides}
+        part = _C.Plan(subset.data, self.rank) if subset else None
         with _advising(), named_group(self._store) as store_group:
             self._native = _C.Executor(
-                plan=plan.data,
+                plan=layouts,
+                checksum=_C.plan_checksum(plan.data),
+                subset=part,
+                subset_checksum=_C.plan_checksum(subset.data) if subset else 0,
                 rank=self.rank,
                 store_group=store_group,
                 name=str(name),
@@ -120,6 +127,9 @@ class Executor:
                 device_index=gpu,
                 callbacks=job,
             )
+        self.subset_plan = subset if self._native.runs_subset else None
+        if part and self.subset_plan:
+            job.offloaded = part.offloaded
         groups_store = dist.PrefixStore(f"{self._native.key_prefix}groups", self._store)
         self._groups = MeshGroups(groups_store, self.rank, self._native.device_index >= 0, seconds)
         watch_device(self._native.device_index)
@@ -323,27 +333,42 @@ def _engines(replicas: Any) -> list[int] | None:
     return [_integer("a replica", replica, 31) for replica in replicas]
 
 
+def _subset_plan(plan: Plan, layouts: _C.Plan, engines: list[int] | None) -> Plan | None:
+    """The runtime refuses engines that the plan does not serve, and warns if there is no subset."""
+    every = set(range(dict(layouts.rollout.axes).get("replicas", 1)))
+    if engines and set(engines) < every and not layouts.replicas:
+        with contextlib.suppress(Error):
+            return plan.for_replicas(engines)
+    return None
+
+
 def _meeting_point(
-    group: dist.ProcessGroup | None, store: dist.Store | None, rank: int | None, needed: int
-) -> tuple[dist.Store, int]:
-    """The store that the ranks share, and this process's rank in the plan."""
+    group: dist.ProcessGroup | None, store: dist.Store | None, rank: int | None
+) -> tuple[dist.Store, int, int | None]:
+    """The store that the ranks share, this process's rank, and the size of its group.
+
+    The size is None with a store, and 0 in a process that is alone.
+    """
     if store is not None:
         if not isinstance(store, dist.Store):
             raise Error(f"store is a {type(store).__name__}; expected a torch.distributed.Store")
         if group is not None or rank is None:
             raise Error("store= goes with rank=, and without group=")
-        return store, _integer("rank", rank, 31)
+        return store, _integer("rank", rank, 31), None
     if not dist.is_initialized():
-        if needed == 1 and not rank:
-            return dist.HashStore(), 0
+        return dist.HashStore(), _integer("rank", rank or 0, 31), 0
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise Error(f"group is {group!r}; expected a process group that has this process")
+    own = group.rank() if rank is None else _integer("rank", rank, 31)
+    return group.get_group_store(), own, group.size()
+
+
+def _require_ranks(needed: int, size: int | None, rank: int) -> None:
+    if size == 0 and (needed != 1 or rank):
         raise Error(
             "there is no process group; call torch.distributed.init_process_group(), "
             "or pass store= and rank="
         )
-    group = dist.group.WORLD if group is None else group
-    if not isinstance(group, dist.ProcessGroup):
-        raise Error(f"group is {group!r}; expected a process group that has this process")
-    if group.size() < needed:
-        raise Error(f"the plan has {needed} ranks, but the process group has {group.size()}")
-    own = group.rank() if rank is None else _integer("rank", rank, 31)
-    return group.get_group_store(), own
+    if size and size < needed:
+        raise Error(f"the plan has {needed} ranks, but the process group has {size}")

@@ -45,7 +45,7 @@ class Job:
         self.cause: Exception | None = None
         self._checks = {side: Check(plan, side, rank) for side in self.sides}
         self._statements = Statements(plan, rank)
-        self._offloaded, self._managed = plan.offloaded, plan.managed
+        self.offloaded, self._managed = plan.offloaded, plan.managed
         self._optimizer: Any = None
         # Why the trainer could not catch up, for the refusal of this call.
         self._behind: Error | None = None
@@ -203,16 +203,16 @@ class Job:
     def _train_state(self) -> list[list[torch.Tensor]]:
         if self._managed and _ROLLOUT in self.bound:
             self._users[_ROLLOUT] = [*self.bound[_ROLLOUT].modules]
-        if _TRAIN not in self.sides or not self._offloaded:
+        if _TRAIN not in self.sides or not self.offloaded:
             return State().tensors()
-        if _C.StateKind.optimizer in self._offloaded and self._optimizer is None:
+        if _C.StateKind.optimizer in self.offloaded and self._optimizer is None:
             warnings.warn(
                 "the plan counts on offloading the optimizer, but the executor has none; "
                 "pass optimizer=",
                 stacklevel=5,
             )
         state = State(self.sides[_TRAIN], self._optimizer)
-        modules = state.modules if _C.StateKind.weights in self._offloaded else []
+        modules = state.modules if _C.StateKind.weights in self.offloaded else []
         self._users[_TRAIN] = [*modules, *state.optimizers]
         guard(self._users[_TRAIN], BY_SWITCH)  # Already, since the engine's hooks may reach them.
         return state.tensors()

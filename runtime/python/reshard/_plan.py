@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,12 @@ class Plan:
     def verify(self) -> None:
         """Runs the checker, as every compile already has."""
         _compiler.call("verify", "-", stdin=self.data)
+
+    def for_replicas(self, replicas: Iterable[int] | None) -> "Plan":
+        """Compiles and checks the same switch for only these engines, or with None for all."""
+        listed = "all" if replicas is None else ",".join(map(str, replicas))
+        arguments = ("compile", "-", f"--replicas={listed}", "-o", "-")
+        return Plan(_compiler.call(*arguments, stdin=self.data))
 
     def explain(self) -> dict[str, Any]:
         """What `reshard explain --json` prints."""

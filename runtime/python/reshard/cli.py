@@ -14,7 +14,7 @@ _TORCH_COMMANDS = {
     "doctor": "reshard.commands.doctor",
 }
 _MODEL_COMMANDS = ("compile", "suggest")
-_SWITCHES = ("--json", "--help", "-h")
+_SWITCHES = ("--json", "--locations", "--help", "-h")
 
 
 def _with_local_model(arguments: list[str]) -> list[str]:

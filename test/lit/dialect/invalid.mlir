@@ -114,7 +114,6 @@ reshard.transition "bad" ranks 2 {
 
 // -----
 
-// expected-error @below {{padding 3:5 of w must lie in a rollout buffer}}
 reshard.transition "bad" ranks 2 {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
@@ -123,6 +122,7 @@ reshard.transition "bad" ranks 2 {
   %to = reshard.buffer rollout "w" [4] float32 on [1]
   %a = reshard.piece %w [0:4] in %from
   %b = reshard.piece %w [0:4] in %to
+  // expected-error @below {{padding 3:5 of w must lie in a rollout buffer}}
   reshard.pad %to 3:5 on [1]
 }
 
@@ -142,7 +142,7 @@ reshard.transition "bad" ranks 2 {
 
 // -----
 
-// expected-error @below {{must say which pass it is `after`}}
+// expected-error @below {{must say `level moves` or `level rounds`}}
 reshard.transition "bad" ranks 2 {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
@@ -156,7 +156,7 @@ reshard.transition "bad" ranks 2 {
 
 // -----
 
-// expected-error @below {{expected balance, relay, collectives or merge, not speed}}
+// expected-error @below {{expected balance, relay, collectives, merge or pipeline, not speed}}
 reshard.transition "bad" ranks 2 attributes {disabled = ["speed"]} {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
@@ -181,7 +181,7 @@ reshard.transition "bad" ranks 2 {
 
 // -----
 
-reshard.transition "bad" ranks 2 after intersect {
+reshard.transition "bad" ranks 2 level moves {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
   %w = reshard.tensor "w" [4]
@@ -195,7 +195,7 @@ reshard.transition "bad" ranks 2 after intersect {
 
 // -----
 
-reshard.transition "bad" ranks 2 after intersect {
+reshard.transition "bad" ranks 2 level moves {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
   %w = reshard.tensor "w" [4]
@@ -210,7 +210,7 @@ reshard.transition "bad" ranks 2 after intersect {
 
 // -----
 
-reshard.transition "bad" ranks 2 after intersect {
+reshard.transition "bad" ranks 2 level moves {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
   %w = reshard.tensor "w" [4]
@@ -224,7 +224,7 @@ reshard.transition "bad" ranks 2 after intersect {
 
 // -----
 
-reshard.transition "bad" ranks 2 after choose_sources {
+reshard.transition "bad" ranks 2 level moves {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
   %w = reshard.tensor "w" [4]
@@ -232,13 +232,16 @@ reshard.transition "bad" ranks 2 after choose_sources {
   %to = reshard.buffer rollout "w" [4] float32 on [1]
   %a = reshard.piece %w [0:4] in %from
   %b = reshard.piece %w [0:4] in %to
-  // expected-error @below {{after choose_sources, a move needs `from` or `local`}}
   %m = reshard.move %a -> %b [0:4] as float32 to [1]
+  reshard.phase {
+    // expected-error @below {{the moves of a stream need `from` or `local`}}
+    %s = reshard.stream (%m)
+  }
 }
 
 // -----
 
-reshard.transition "bad" ranks 2 after form_collectives {
+reshard.transition "bad" ranks 2 level moves {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
   %w = reshard.tensor "w" [4]
@@ -255,7 +258,7 @@ reshard.transition "bad" ranks 2 after form_collectives {
 
 // -----
 
-reshard.transition "bad" ranks 2 after assign_staging {
+reshard.transition "bad" ranks 2 level rounds {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
   %w = reshard.tensor "w" [4]
@@ -263,7 +266,7 @@ reshard.transition "bad" ranks 2 after assign_staging {
   %to = reshard.buffer rollout "w" [4] float32 on [1]
   %a = reshard.piece %w [0:4] in %from
   %b = reshard.piece %w [0:4] in %to
-  %m = reshard.move %a -> %b [0:4] as float32 to [1] from 0
+  %m = reshard.move %a -> %b [0:4] as float32 to [1]
   reshard.phase rounds 1 {
     // expected-error @below {{a stream needs a window, one pack and one unpack}}
     %s = reshard.stream (%m) window 16
@@ -273,7 +276,7 @@ reshard.transition "bad" ranks 2 after assign_staging {
 
 // -----
 
-reshard.transition "bad" ranks 2 after assign_staging {
+reshard.transition "bad" ranks 2 level rounds {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
   %w = reshard.tensor "w" [4]
@@ -281,7 +284,7 @@ reshard.transition "bad" ranks 2 after assign_staging {
   %to = reshard.buffer rollout "w" [4] float32 on [1]
   %a = reshard.piece %w [0:4] in %from
   %b = reshard.piece %w [0:4] in %to
-  %m = reshard.move %a -> %b [0:4] as float32 to [1] from 0
+  %m = reshard.move %a -> %b [0:4] as float32 to [1]
   // expected-error @below {{a phase lists streams and packs, then steps, then unpacks}}
   reshard.phase rounds 1 {
     %s = reshard.stream (%m) window 16
@@ -292,15 +295,15 @@ reshard.transition "bad" ranks 2 after assign_staging {
 
 // -----
 
-// expected-error @below {{the IR has format version 3, but this release reads versions 1 to 2}}
-reshard.transition "newer" ranks 2 version 3 {
+// expected-error @below {{the IR has format version 4, but this release reads versions 1 to 3}}
+reshard.transition "newer" ranks 2 version 4 {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
 }
 
 // -----
 
-reshard.transition "bad" ranks 2 version 2 {
+reshard.transition "bad" ranks 2 version 3 {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
   // expected-error @below {{only scales have an encoding}}

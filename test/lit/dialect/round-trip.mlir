@@ -4,9 +4,9 @@
 // RUN: reshard-opt %s --mlir-print-op-generic | reshard-opt | diff %t.custom -
 // RUN: FileCheck %s < %t.custom
 
-// CHECK: reshard.transition "all" ranks 8 after plan_memory attributes {disabled = ["relay"], rollout_memory = #reshard.rollout_memory<managed>, staging = 4096 : i64}
-reshard.transition "all" ranks 8 after plan_memory attributes
-    {disabled = ["relay"], rollout_memory = #reshard.rollout_memory<managed>, staging = 4096} {
+// CHECK: reshard.transition "all" ranks 8 level rounds attributes {rollout_memory = #reshard.rollout_memory<managed>, staging = 4096 : i64}
+reshard.transition "all" ranks 8 level rounds attributes
+    {rollout_memory = #reshard.rollout_memory<managed>, staging = 4096} {
   // CHECK: reshard.cluster "two" ranks_per_host 4 nics_per_host 1 memory 1024, 2048 peer_memory 2, 1
   reshard.cluster "two" ranks_per_host 4 nics_per_host 1 memory 1024, 2048 peer_memory 2, 1
       device [8.0, 0.0] pcie [4.0, 0.0] local [2.0, 0.0] nic [1.0, 0.5]
@@ -44,14 +44,11 @@ reshard.transition "all" ranks 8 after plan_memory attributes
   // CHECK: reshard.state master 64 on [0-1]
   reshard.state master 64 on [0-1]
 
-  // CHECK: layers 2:3 [1:2, 0:8] as bfloat16 to [3, 5] from 0 via 3 over [3-7:2]
+  // CHECK: layers 2:3 [1:2, 0:8] as bfloat16 to [3, 5]
   %move = reshard.move %source -> %target layers 2:3 [1:2, 0:8] as bfloat16 to [3, 5]
-      from 0 via 3 over [3, 5, 7]
-  // CHECK: as bfloat16 to [0] local
-  %local = reshard.move %source -> %target layers 2:3 [1:2, 0:8] as bfloat16 to [0] local
 
   // CHECK:      reshard.phase rounds 2 waits measures(%piece_0) {
-  // CHECK-NEXT:   %stream = reshard.stream (%move) by all_gather window 16
+  // CHECK-NEXT:   %stream = reshard.stream (%move) window 16
   // CHECK-NEXT:   reshard.pack %stream on [0] at [32]
   // CHECK-NEXT:   reshard.step {
   // CHECK-NEXT:     reshard.send %stream from 0 at 32 to [3, 5] at [0, 16]
@@ -60,7 +57,7 @@ reshard.transition "all" ranks 8 after plan_memory attributes
   // CHECK-NEXT:   }
   // CHECK-NEXT:   reshard.unpack %stream on [3, 5] at [0]
   reshard.phase rounds 2 waits measures(%source) {
-    %stream = reshard.stream (%move) by all_gather window 16
+    %stream = reshard.stream (%move) window 16
     reshard.pack %stream on [0] at [32]
     reshard.step {
       reshard.send %stream from 0 at 32 to [3, 5] at [0, 16]
@@ -69,10 +66,18 @@ reshard.transition "all" ranks 8 after plan_memory attributes
     }
     reshard.unpack %stream on [3, 5] at [0]
   }
+  // CHECK: reshard.phase rounds 1 pipelined {
+  // CHECK: reshard.forward 32 bytes from 0 at 16 to [0, 3] at [64, 0]
+  reshard.phase rounds 1 pipelined {
+    reshard.step {
+      reshard.forward 32 bytes from 0 at 16 to [0, 3] at [64, 0]
+    }
+  }
+  // CHECK: reshard.offload master stays 32
   // CHECK: reshard.transfer offloading
   reshard.enter {
     reshard.release grads
-    reshard.offload master
+    reshard.offload master stays 32
     reshard.wake_weights
     reshard.transfer offloading
     reshard.wake_cache
@@ -82,5 +87,25 @@ reshard.transition "all" ranks 8 after plan_memory attributes
     reshard.sleep
     reshard.reload weights
     reshard.rebuild grads
+  }
+}
+
+// CHECK: reshard.transition "routes" ranks 3 level moves version 3 attributes {disabled = ["merge"], pipelined = false, replicas = array<i32: 0, 1>}
+reshard.transition "routes" ranks 3 level moves version 3
+    attributes {disabled = ["merge"], pipelined = false, replicas = array<i32: 0, 1>} {
+  reshard.mesh train "t" ["dp"] [1] on [0]
+  reshard.mesh rollout "r" ["replicas"] [2] on [1-2]
+  %w = reshard.tensor "w" [4]
+  %from = reshard.buffer train "w" [4] float32 on [0]
+  %to = reshard.buffer rollout "w" [4] float32 on [1-2]
+  %a = reshard.piece %w [0:4] in %from
+  %b = reshard.piece %w [0:4] in %to
+  // CHECK: as float32 to [1-2] from 0 via 1 over [1-2]
+  %m = reshard.move %a -> %b [0:4] as float32 to [1-2] from 0 via 1 over [1-2]
+  // CHECK: as float32 to [0] local
+  %local = reshard.move %a -> %a [0:4] as float32 to [0] local
+  reshard.phase {
+    // CHECK: reshard.stream (%move) by all_gather
+    %s = reshard.stream (%m) by all_gather
   }
 }

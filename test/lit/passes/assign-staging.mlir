@@ -11,7 +11,7 @@
 // CHECK-NEXT: reshard.all_gather 128 bytes at 0 over [2-3]
 // CHECK-NEXT: reshard.all_gather 128 bytes at 0 over [4-5]
 // CHECK: reshard.unpack %stream on [2-5] at [128]
-reshard.transition "two levels" ranks 6 after split_rounds {
+reshard.transition "two levels" ranks 6 level moves {
   reshard.cluster "c" ranks_per_host 2 nics_per_host 2 memory 0, 0 peer_memory 0, 0
       device [1.0e12, 0.0] pcie [1.0e9, 0.0] local [1.0e10, 0.0] nic [1.0e9, 1.0e-7]
   reshard.mesh train "t" ["dp"] [1] on [0]
@@ -37,7 +37,7 @@ reshard.transition "two levels" ranks 6 after split_rounds {
 // CHECK: reshard.step
 // CHECK-NEXT: from 3 at 0 to [2] at [0]
 // CHECK-NEXT: from 5 at 0 to [4] at [0]
-reshard.transition "tree of sends" ranks 6 after split_rounds {
+reshard.transition "tree of sends" ranks 6 level moves {
   reshard.cluster "c" ranks_per_host 2 nics_per_host 2 memory 0, 0 peer_memory 0, 0
       device [1.0e12, 0.0] pcie [1.0e9, 0.0] local [1.0e10, 0.0] nic [1.0e9, 1.0e-7]
   reshard.mesh train "t" ["dp"] [1] on [0]
@@ -60,7 +60,7 @@ reshard.transition "tree of sends" ranks 6 after split_rounds {
 // CHECK: to [1-299:2] at [0]
 // CHECK: reshard.step
 // CHECK-NEXT: to [2-300:2] at [0]
-reshard.transition "many peers" ranks 301 after split_rounds {
+reshard.transition "many peers" ranks 301 level moves {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [300] on [1-300]
   %w = reshard.tensor "w" [16]

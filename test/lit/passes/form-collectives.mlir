@@ -4,7 +4,7 @@
 // CHECK-LABEL: "shards"
 // CHECK: from 0 via 0 over [0-2]
 // CHECK-COUNT-3: by all_gather
-reshard.transition "shards" ranks 3 after schedule {
+reshard.transition "shards" ranks 3 level moves {
   reshard.mesh train "t" ["dp"] [3] on [0-2]
   reshard.mesh rollout "r" ["tp"] [3] on [0-2]
   %w = reshard.tensor "w" [3072]
@@ -30,7 +30,7 @@ reshard.transition "shards" ranks 3 after schedule {
 // CHECK-LABEL: "one sender"
 // CHECK: from 0 via 0 over [0-3]
 // CHECK: by broadcast
-reshard.transition "one sender" ranks 4 after schedule {
+reshard.transition "one sender" ranks 4 level moves {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [3] on [1-3]
   %w = reshard.tensor "w" [64, 1024]
@@ -49,7 +49,7 @@ reshard.transition "one sender" ranks 4 after schedule {
 // An all-gather of one full lane and two empty ones would take longer.
 // CHECK-LABEL: "one lane"
 // CHECK: by broadcast
-reshard.transition "one lane" ranks 4 after schedule {
+reshard.transition "one lane" ranks 4 level moves {
   reshard.cluster "c" ranks_per_host 1 nics_per_host 1 memory 0, 0 peer_memory 0, 0
       device [1.0e12, 0.0] pcie [1.0e9, 0.0] local [1.0e10, 0.0] nic [1.0e9, 1.0e-7]
   reshard.mesh train "t" ["dp"] [1] on [0]
@@ -69,7 +69,7 @@ reshard.transition "one lane" ranks 4 after schedule {
 
 // CHECK-LABEL: "pair"
 // CHECK: reshard.stream (%move){{$}}
-reshard.transition "pair" ranks 2 after schedule {
+reshard.transition "pair" ranks 2 level moves {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
   %w = reshard.tensor "w" [64, 1024]
@@ -87,7 +87,7 @@ reshard.transition "pair" ranks 2 after schedule {
 
 // CHECK-LABEL: "disabled"
 // CHECK-NOT: by
-reshard.transition "disabled" ranks 3 after schedule attributes {disabled = ["collectives"]} {
+reshard.transition "disabled" ranks 3 level moves attributes {disabled = ["collectives"]} {
   reshard.mesh train "t" ["dp"] [3] on [0-2]
   reshard.mesh rollout "r" ["tp"] [3] on [0-2]
   %w = reshard.tensor "w" [3072]

@@ -7,7 +7,7 @@
 // CHECK-NEXT: layers 0:80 [0:3, 2:4] as bfloat16 to [1]
 // CHECK-NEXT: layers 0:80 [3:5, 2:4] as bfloat16 to [1]
 // CHECK-NEXT: }
-reshard.transition "rows to columns" ranks 2 after add_operands {
+reshard.transition "rows to columns" ranks 2 {
   reshard.mesh train "t" ["dp"] [2] on [0-1]
   reshard.mesh rollout "r" ["tp"] [2] on [0-1]
   %w = reshard.tensor "{layer}.w" [5, 4] layers 0:80
@@ -27,7 +27,7 @@ reshard.transition "rows to columns" ranks 2 after add_operands {
 // CHECK: %[[HEAD:.*]] = reshard.piece %w [0:4] in %train.head
 // CHECK: reshard.move %[[HEAD]] -> {{.*}} [0:4] as float16 to [1]
 // CHECK-NEXT: }
-reshard.transition "tied" ranks 2 after add_operands {
+reshard.transition "tied" ranks 2 {
   reshard.mesh train "t" ["dp"] [2] on [0-1]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
   %w = reshard.tensor "w" [4]
@@ -41,39 +41,26 @@ reshard.transition "tied" ranks 2 after add_operands {
 
 // -----
 
-// expected-error @below {{the rollout needs w [3:4], which no rank of the trainer holds}}
-reshard.transition "bad" ranks 2 after add_operands {
-  reshard.mesh train "t" ["dp"] [1] on [0]
-  reshard.mesh rollout "r" ["tp"] [1] on [1]
-  %w = reshard.tensor "w" [4]
-  %from = reshard.buffer train "w" [4] float32 on [0]
-  %to = reshard.buffer rollout "w" [4] float32 on [1]
-  %a = reshard.piece %w [0:3] in %from
-  %b = reshard.piece %w [0:4] in %to
-}
-
-// -----
-
-// expected-error @below {{cannot convert w from float32 to int8}}
-reshard.transition "bad" ranks 2 after add_operands {
-  reshard.mesh train "t" ["dp"] [1] on [0]
-  reshard.mesh rollout "r" ["tp"] [1] on [1]
-  %w = reshard.tensor "w" [4]
-  %from = reshard.buffer train "w" [4] float32 on [0]
-  %to = reshard.buffer rollout "w" [4] int8 on [1]
-  %a = reshard.piece %w [0:4] in %from
-  %b = reshard.piece %w [0:4] in %to
-}
-
-// -----
-
-// expected-error @below {{intersect runs after add_operands, but this transition is after import}}
 reshard.transition "bad" ranks 2 {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
   %w = reshard.tensor "w" [4]
   %from = reshard.buffer train "w" [4] float32 on [0]
   %to = reshard.buffer rollout "w" [4] float32 on [1]
+  %a = reshard.piece %w [0:3] in %from
+  // expected-error @below {{the rollout needs w [3:4], which no rank of the trainer holds}}
+  %b = reshard.piece %w [0:4] in %to
+}
+
+// -----
+
+// expected-error @below {{cannot convert w from float32 to int8}}
+reshard.transition "bad" ranks 2 {
+  reshard.mesh train "t" ["dp"] [1] on [0]
+  reshard.mesh rollout "r" ["tp"] [1] on [1]
+  %w = reshard.tensor "w" [4]
+  %from = reshard.buffer train "w" [4] float32 on [0]
+  %to = reshard.buffer rollout "w" [4] int8 on [1]
   %a = reshard.piece %w [0:4] in %from
   %b = reshard.piece %w [0:4] in %to
 }

@@ -3,8 +3,8 @@
 
 // Two shards share a block. They exchange one scale, and all weights travel as FP8.
 // CHECK-LABEL: "fp8"
-// CHECK: [1:2] as float32 to [0] from 1
-// CHECK: [1:2] as float32 to [1] from 0
+// CHECK: [1:2] as float32 to [0]
+// CHECK: [1:2] as float32 to [1]
 // CHECK: [0:192, 0:128] as float8_e4m3fn
 // CHECK: reshard.phase rounds 1 measures(
 // CHECK: reshard.phase rounds 1 waits

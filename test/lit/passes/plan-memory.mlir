@@ -13,7 +13,7 @@
 // CHECK-NEXT: reshard.reload weights
 // CHECK-NEXT: reshard.reload optimizer
 // CHECK-NEXT: reshard.rebuild grads
-reshard.transition "everything" ranks 1 after assign_staging
+reshard.transition "everything" ranks 1 level rounds
     attributes {offloaded = ["weights", "optimizer", "grads"],
                 rollout_memory = #reshard.rollout_memory<managed>} {
   reshard.mesh train "t" ["dp"] [1] on [0]
@@ -25,7 +25,7 @@ reshard.transition "everything" ranks 1 after assign_staging
   %b = reshard.piece %w [0:256] in %to
   reshard.state grads 1024 on [0]
   reshard.state optimizer 2048 on [0]
-  %m = reshard.move %a -> %b [0:256] as float32 to [0] local
+  %m = reshard.move %a -> %b [0:256] as float32 to [0]
   reshard.phase rounds 64 {
     %s = reshard.stream (%m) window 16
     reshard.pack %s on [0] at [0]
@@ -43,7 +43,7 @@ reshard.transition "everything" ranks 1 after assign_staging
 // CHECK-NEXT: reshard.wake_weights
 // CHECK-NEXT: reshard.transfer
 // CHECK-NEXT: reshard.wake_cache
-reshard.transition "only what it must" ranks 1 after assign_staging
+reshard.transition "only what it must" ranks 1 level rounds
     attributes {auto_offload, device = "cpu", device_memory = 85024,
                 rollout_memory = #reshard.rollout_memory<engine>} {
   reshard.mesh train "t" ["dp"] [1] on [0]
@@ -55,7 +55,7 @@ reshard.transition "only what it must" ranks 1 after assign_staging
   %b = reshard.piece %w [0:256] in %to
   reshard.state grads 1024 on [0]
   reshard.state optimizer 2048 on [0]
-  %m = reshard.move %a -> %b [0:256] as float32 to [0] local
+  %m = reshard.move %a -> %b [0:256] as float32 to [0]
   reshard.phase rounds 64 {
     %s = reshard.stream (%m) window 16
     reshard.pack %s on [0] at [0]
@@ -72,7 +72,7 @@ reshard.transition "only what it must" ranks 1 after assign_staging
 // CHECK-NEXT: reshard.wake_weights
 // CHECK-NEXT: reshard.transfer
 // CHECK-NEXT: reshard.wake_cache
-reshard.transition "engine wakes whole" ranks 1 after assign_staging
+reshard.transition "engine wakes whole" ranks 1 level rounds
     attributes {offloaded = ["weights"], device = "cpu", device_memory = 85024,
                 rollout_memory = #reshard.rollout_memory<engine>} {
   reshard.mesh train "t" ["dp"] [1] on [0]
@@ -84,7 +84,7 @@ reshard.transition "engine wakes whole" ranks 1 after assign_staging
   %b = reshard.piece %w [0:256] in %to
   reshard.state grads 1024 on [0]
   reshard.state optimizer 2048 on [0]
-  %m = reshard.move %a -> %b [0:256] as float32 to [0] local
+  %m = reshard.move %a -> %b [0:256] as float32 to [0]
   reshard.phase rounds 64 {
     %s = reshard.stream (%m) window 16
     reshard.pack %s on [0] at [0]
@@ -95,7 +95,7 @@ reshard.transition "engine wakes whole" ranks 1 after assign_staging
 // -----
 
 // expected-error @below {{the least that works is --device-memory 86048, or use --offload auto}}
-reshard.transition "bad" ranks 1 after assign_staging
+reshard.transition "bad" ranks 1 level rounds
     attributes {device = "cpu", device_memory = 85024,
                 rollout_memory = #reshard.rollout_memory<engine>} {
   reshard.mesh train "t" ["dp"] [1] on [0]
@@ -107,7 +107,7 @@ reshard.transition "bad" ranks 1 after assign_staging
   %b = reshard.piece %w [0:256] in %to
   reshard.state grads 1024 on [0]
   reshard.state optimizer 2048 on [0]
-  %m = reshard.move %a -> %b [0:256] as float32 to [0] local
+  %m = reshard.move %a -> %b [0:256] as float32 to [0]
   reshard.phase rounds 64 {
     %s = reshard.stream (%m) window 16
     reshard.pack %s on [0] at [0]
@@ -118,7 +118,7 @@ reshard.transition "bad" ranks 1 after assign_staging
 // -----
 
 // expected-error @below {{the least that works is --host-memory 2048}}
-reshard.transition "bad" ranks 1 after assign_staging
+reshard.transition "bad" ranks 1 level rounds
     attributes {offloaded = ["optimizer"], host_memory = 2047} {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [0]
@@ -129,7 +129,7 @@ reshard.transition "bad" ranks 1 after assign_staging
   %b = reshard.piece %w [0:256] in %to
   reshard.state grads 1024 on [0]
   reshard.state optimizer 2048 on [0]
-  %m = reshard.move %a -> %b [0:256] as float32 to [0] local
+  %m = reshard.move %a -> %b [0:256] as float32 to [0]
   reshard.phase rounds 64 {
     %s = reshard.stream (%m) window 16
     reshard.pack %s on [0] at [0]

@@ -8,7 +8,7 @@
 // CHECK-NEXT: }
 // CHECK-NEXT: reshard.phase
 // CHECK-NEXT: reshard.stream (%[[SMALL]])
-reshard.transition "largest first" ranks 4 after relay attributes {staging = 1024} {
+reshard.transition "largest first" ranks 4 level moves attributes {staging = 1024} {
   reshard.mesh train "t" ["dp"] [2] on [0-1]
   reshard.mesh rollout "r" ["tp"] [2] on [2-3]
   %small = reshard.tensor "small" [512]
@@ -34,7 +34,7 @@ reshard.transition "largest first" ranks 4 after relay attributes {staging = 102
 // CHECK-NEXT: reshard.phase
 // CHECK-NEXT: reshard.stream (%[[LARGE]])
 // CHECK-NEXT: reshard.stream (%[[SMALL]])
-reshard.transition "idle links" ranks 4 after relay attributes {staging = 1024} {
+reshard.transition "idle links" ranks 4 level moves attributes {staging = 1024} {
   reshard.mesh train "t" ["dp"] [2] on [0-1]
   reshard.mesh rollout "r" ["tp"] [2] on [2-3]
   %small = reshard.tensor "small" [512]
@@ -59,7 +59,7 @@ reshard.transition "idle links" ranks 4 after relay attributes {staging = 1024} 
 // CHECK: %[[LARGE:.*]] = reshard.move {{.*}} [0:1024]
 // CHECK-NEXT: reshard.phase
 // CHECK-NEXT: reshard.stream (%[[LARGE]], %[[SMALL]])
-reshard.transition "packed" ranks 4 after relay {
+reshard.transition "packed" ranks 4 level moves {
   reshard.mesh train "t" ["dp"] [2] on [0-1]
   reshard.mesh rollout "r" ["tp"] [2] on [2-3]
   %small = reshard.tensor "small" [512]
@@ -86,7 +86,7 @@ reshard.transition "packed" ranks 4 after relay {
 // CHECK-NEXT: }
 // CHECK-NEXT: reshard.phase
 // CHECK-NEXT: reshard.stream (%[[SMALL]])
-reshard.transition "managed" ranks 4 after relay
+reshard.transition "managed" ranks 4 level moves
     attributes {rollout_memory = #reshard.rollout_memory<managed>, staging = 1024} {
   reshard.mesh train "t" ["dp"] [2] on [0-1]
   reshard.mesh rollout "r" ["tp"] [2] on [2-3]
@@ -114,7 +114,7 @@ reshard.transition "managed" ranks 4 after relay
 // CHECK-NEXT: }
 // CHECK-NEXT: reshard.phase
 // CHECK-NEXT: reshard.stream (%[[SMALL]])
-reshard.transition "disabled" ranks 4 after relay attributes {disabled = ["merge"]} {
+reshard.transition "disabled" ranks 4 level moves attributes {disabled = ["merge"]} {
   reshard.mesh train "t" ["dp"] [2] on [0-1]
   reshard.mesh rollout "r" ["tp"] [2] on [2-3]
   %small = reshard.tensor "small" [512]

@@ -4,7 +4,7 @@
 // CHECK-LABEL: "above the budget"
 // CHECK: reshard.phase rounds 3
 // CHECK-NEXT: window 352
-reshard.transition "above the budget" ranks 2 after form_collectives attributes {staging = 1024} {
+reshard.transition "above the budget" ranks 2 level moves attributes {staging = 1024} {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
   %w = reshard.tensor "w" [264]
@@ -26,7 +26,7 @@ reshard.transition "above the budget" ranks 2 after form_collectives attributes 
 // CHECK-NEXT: window 16
 // CHECK-NEXT: }
 // CHECK-NEXT: reshard.phase rounds 64
-reshard.transition "too many streams" ranks 2 after form_collectives attributes {staging = 32} {
+reshard.transition "too many streams" ranks 2 level moves attributes {staging = 32} {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
   %w = reshard.tensor "w" [264]
@@ -45,7 +45,9 @@ reshard.transition "too many streams" ranks 2 after form_collectives attributes 
 // -----
 
 // expected-error @below {{staging of 31 bytes is too small; it must be at least 32}}
-reshard.transition "bad" ranks 2 after form_collectives attributes {staging = 31} {
+reshard.transition "bad" ranks 2 level moves attributes {staging = 31} {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
+  reshard.phase {
+  }
 }

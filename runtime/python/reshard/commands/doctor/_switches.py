@@ -228,7 +228,8 @@ def nccl_collectives(place: Place) -> str:
     group, kinds = _nccl_group(place), set()
     for one_trainer in (False, True):
         switch = Switch(place, group, replicated=True, one_trainer=one_trainer)
-        plan = switch.compile()
+        # This keeps the compiler from trying plans without collectives.
+        plan = switch.compile(disable="merge,pipeline")
         phases = plan.explain()["phases"]
         if used := {kind for kind in ("all_gathers", "broadcasts") for p in phases if p[kind]}:
             with switch.bind(plan) as executor:

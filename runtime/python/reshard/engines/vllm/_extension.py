@@ -40,7 +40,7 @@ def _bind(
     worker = receiver.worker
     assert isinstance(worker, VllmWorker)
     receiver.forget()
-    layouts, parallel = _C.Plan(plan), worker.vllm.vllm_config.parallel_config
+    layouts, parallel = _C.Plan(plan, -1), worker.vllm.vllm_config.parallel_config
     _check_settings(parallel, layouts)
     rank = _rank_in(layouts.rollout, parallel, replica)
     store = join_store(host, port, options["timeout"], is_up=False)
