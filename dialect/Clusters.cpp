@@ -176,10 +176,12 @@ std::string presetNames() {
 
 Cluster readCluster(Settings settings, const std::string &name) {
   std::optional<Cluster> base = presets().front();
-  if (auto entry = settings.extract("base");
-      entry && !(base = presetNamed(entry.mapped())))
-    refuse("base is '", entry.mapped(), "'; the built-in clusters are ",
-           presetNames());
+  if (auto entry = settings.extract("base")) {
+    base = presetNamed(entry.mapped());
+    if (!base)
+      refuse("base is '", entry.mapped(), "'; the built-in clusters are ",
+             presetNames());
+  }
   Cluster cluster = *base;
   cluster.name = name;
   SettingsReader reader(std::move(settings));

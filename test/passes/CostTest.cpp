@@ -128,7 +128,7 @@ TEST(Simulator, CountsMergesAndHandOvers) {
 }
 
 /// One step of messages of a gigabyte, on hosts with no latency.
-double stepSeconds(std::vector<std::pair<Rank, Rank>> pairs,
+double stepSeconds(const std::vector<std::pair<Rank, Rank>> &pairs,
                    bool overlaps = false, double nicBandwidth = 50e9) {
   constexpr int64_t bytes = 1'000'000'000;
   Plan plan{.cluster = defaultCluster()};

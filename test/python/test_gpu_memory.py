@@ -264,9 +264,13 @@ def test_fragmentation_is_named_before_the_wake_with_a_remedy_that_works():
 
 
 def test_memory_that_the_plan_does_not_count_is_named_before_the_wake():
-    kind, message, woken = crowded(230 * MIB)
+    kind, message, woken = crowded(340 * MIB, offload="none")
     assert kind == "memory" and woken == []
     assert "for the engine's weights" in message and "more in `reserve`" in message
+    # Weights that may leave make room for the engine's, but then nothing is left to go.
+    kind, message, woken = crowded(230 * MIB)
+    assert kind == "memory" and woken == ["weights"]
+    assert "for the KV cache" in message and "more in `reserve`" in message
 
 
 def _switch_when_crowded(process, plan):
