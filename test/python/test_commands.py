@@ -64,6 +64,14 @@ def test_run_checks_each_encoding(tmp_path, quant):
     assert "rollout tensors equal the checkpoint" in output
 
 
+@pytest.mark.parametrize("placement", ["colocated", "separate"])
+def test_run_checks_only_the_engines_that_a_plan_serves(model, placement):
+    plan = reshard.compile(CONFIG, "fsdp2:dp=2", "vllm:replicas=2", placement=placement)
+    plan.for_replicas([1]).save(model / "one.rplan")
+    output = reshard_command("run", model / "one.rplan", "--checkpoint", model)
+    assert "All 15 rollout tensors equal the checkpoint" in output
+
+
 def test_run_under_torchrun(model):
     reshard.compile(CONFIG, train="fsdp2:dp=2", rollout="vllm").save(model / "two.rplan")
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

@@ -43,7 +43,8 @@ def main(argv: list[str]) -> int:
     layouts = _C.Plan(plan.data)
     files = find_files(options.checkpoint)
     Checkpoint(files, layouts)  # Refuses the wrong one before any rank starts.
-    launch(_run_rank, layouts.world_size, options.device, plan, files, options)
+    served = plan.explain()["served_ranks"] if layouts.replicas else layouts.rollout.ranks
+    launch(_run_rank, layouts.world_size, options.device, plan, served, files, options)
     return 0
 
 
@@ -57,7 +58,11 @@ def _write_trace(path: Path, own_events: list[dict[str, Any]]) -> None:
 
 
 def _run_rank(
-    device: torch.device, plan: Plan, files: list[Path], options: argparse.Namespace
+    device: torch.device,
+    plan: Plan,
+    served: list[int],
+    files: list[Path],
+    options: argparse.Namespace,
 ) -> None:
     rank, layouts = dist.get_rank(), _C.Plan(plan.data)
     checkpoint = Checkpoint(files, layouts)
@@ -66,15 +71,20 @@ def _run_rank(
         return tensor.build(lambda piece: checkpoint.read(piece, tensor.dtype), device)
 
     train = allocate(progress(local_tensors(layouts, "train", rank), "loading"), load)
-    targets = local_tensors(layouts, "rollout", rank)
+    targets = local_tensors(layouts, "rollout", rank) if rank in served else []
     rollout = allocate_poisoned(targets, device)
-    with Executor(
-        plan, train=train or None, rollout=rollout or None, transport=options.transport
-    ) as executor:
+    seconds, received, events = 0.0, 0, []
+    if layouts.replicas and not train and not rollout:
         dist.all_reduce(torch.zeros(1))
-        stats = executor.run(trace=bool(options.trace))
+    else:
+        with Executor(
+            plan, train=train or None, rollout=rollout or None, transport=options.transport
+        ) as executor:
+            dist.all_reduce(torch.zeros(1))
+            stats = executor.run(trace=bool(options.trace))
+        seconds, received, events = stats.seconds, stats.bytes_received, stats.trace
     if options.trace:
-        _write_trace(Path(options.trace), stats.trace)
+        _write_trace(Path(options.trace), events)
     wrong = [
         f"{tensor.name} on rank {rank}"
         for tensor in progress(targets, "checking")
@@ -84,11 +94,9 @@ def _run_rank(
     if wrong := [name for names in from_all_ranks(wrong) for name in names]:
         message = f"{len(wrong)} rollout tensors differ from the checkpoint, first {wrong[0]}"
         raise Error(message, kind="mismatch")
-    seconds, received, counts = zip(
-        *from_all_ranks((stats.seconds, stats.bytes_received, len(targets))), strict=True
-    )
+    times, sizes, counts = zip(*from_all_ranks((seconds, received, len(targets))), strict=True)
     if rank == 0:
         print(f"{layouts.model}: {layouts.train.label} -> {layouts.rollout.label}")
-        print(f"{mib(sum(received))} moved between {len(counts)} {device.type} ranks", end=" ")
-        print(f"({NO_TIMINGS})" if is_emulated(device) else f"in {max(seconds) * 1e3:.1f} ms")
+        print(f"{mib(sum(sizes))} moved between {len(counts)} {device.type} ranks", end=" ")
+        print(f"({NO_TIMINGS})" if is_emulated(device) else f"in {max(times) * 1e3:.1f} ms")
         print(f"All {sum(counts)} rollout tensors equal the checkpoint.")
