@@ -43,6 +43,7 @@ add_library(ReshardPasses STATIC
   support/Entries.cpp
   support/Groups.cpp
   support/PipelineLayout.cpp
+  support/Rails.cpp
   support/Relayed.cpp
   support/Relays.cpp
   support/Route.cpp

@@ -2,7 +2,7 @@
 
 #include "passes/Stages.h"
 #include "passes/support/Groups.h"
-#include "passes/support/Relays.h"
+#include "passes/support/Rails.h"
 #include "passes/support/Routing.h"
 #include "passes/support/Topology.h"
 
@@ -30,7 +30,9 @@ void relayForPipeline(TransitionOp transition, const Cluster &cluster) {
                          move.targetOp().holders().getValue(), rows,
                          move.bytes() / rows.size()});
     }
-    for (const auto &[demand, rows, via] : chooseRelays(cluster, demands)) {
+    std::vector<RelayedRows> parts = chooseRelays(cluster, demands);
+    spreadOverRails(cluster, present.getValue(), demands, parts);
+    for (const auto &[demand, rows, via] : parts) {
       MoveOp part = splitOff(moves[demand], rows);
       part.setVia(via);
       part.setOverAttr(present);

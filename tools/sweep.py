@@ -84,7 +84,9 @@ class Model:
             if dp == 1:
                 layouts.append(keys)
             if self.experts > 1 and self.experts % (tp * dp) == 0:
-                layouts += [f"{keys},dp={dp},ep={tp * dp},quant={q}" for q in ("none", "fp8")]
+                # Past tp=16, a dense layer would be cut inside a block of FP8.
+                quants = ("none", "fp8") if tp <= 16 else ("none",)
+                layouts += [f"{keys},dp={dp},ep={tp * dp},quant={q}" for q in quants]
         return layouts
 
 

@@ -50,6 +50,14 @@ private:
   std::vector<int64_t> carried;
 };
 
+/// Of a link's load, as a share of what all should have. It is steep, so that
+/// the sum over all links falls when the busiest are relieved.
+inline double strainOf(double share) {
+  for (int i = 0; i < 4; ++i)
+    share *= share;
+  return share;
+}
+
 } // namespace reshard
 
 #endif // RESHARD_PASSES_SUPPORT_BALANCER_H

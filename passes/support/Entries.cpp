@@ -176,14 +176,6 @@ void EntryChooser::shareOwnFlows(Audience &audience, const Quotas &quotas) {
   share(audience, even, /*remoteOnly=*/false);
 }
 
-/// Steep, so that the sum over all NICs falls when the busiest are relieved.
-double EntryChooser::strainOf(double load) const {
-  double share = load / level;
-  for (int i = 0; i < 4; ++i)
-    share *= share;
-  return share;
-}
-
 bool EntryChooser::isFree(const Audience &audience, const Flow &flow,
                           Rank entry) const {
   size_t ranks = links.numRanks();
@@ -211,7 +203,7 @@ bool EntryChooser::relieve(const Audience &audience, Flow &flow, size_t portion,
     bytes = roundUp(static_cast<int64_t>(step), streamAlignment);
   auto moved = static_cast<double>(bytes);
   auto change = [&](size_t link, double by) {
-    return strainOf(loads[link] + by) - strainOf(loads[link]);
+    return strainOf((loads[link] + by) / level) - strainOf(loads[link] / level);
   };
   double relief = -change(in, -moved) - change(out, -moved);
 

@@ -57,7 +57,6 @@ private:
   double assign(std::span<Audience> audiences, std::span<const Quotas> quotas);
   void share(Audience &audience, const Quotas &quotas, bool remoteOnly);
   void shareOwnFlows(Audience &audience, const Quotas &quotas);
-  double strainOf(double load) const;
   bool relieve(const Audience &audience, Flow &flow, size_t portion,
                std::map<Rank, int> &cuts);
   bool isFree(const Audience &audience, const Flow &flow, Rank entry) const;

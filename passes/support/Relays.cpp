@@ -255,7 +255,7 @@ private:
         take(supply, from, INFINITY);
       return;
     }
-    Shares shares = sharesOf(takers, bytes);
+    Shares shares = sharesOf(homeRelaysOf(batch, takers), bytes);
     for (auto &[rank, share] : shares)
       if (auto own = batch.supplies.find(rank); own != batch.supplies.end()) {
         double most =
@@ -268,6 +268,18 @@ private:
 
   static size_t widestOf(const Batch &batch) {
     return std::ranges::max(batch.hosts, {}, &Ranks::size).size();
+  }
+
+  /// Where takers are few, origins stand in for them. A large lane would leave
+  /// on only a few rails.
+  std::vector<Rank> homeRelaysOf(const Batch &batch, Ranks takers) const {
+    std::vector<Rank> origins;
+    for (const auto &[from, supply] :
+         suppliesOf(batch, ranksOnHostOf(takers.front())))
+      origins.push_back(from);
+    if (takers.size() + 1 < widestOf(batch) && origins.size() > takers.size())
+      return origins;
+    return {takers.begin(), takers.end()};
   }
 
   /// For each host. Where takers are few, origins join them, since a large lane
