@@ -92,6 +92,15 @@ private:
       supply.far.emplace_back(holdersAttr, attrOf(far));
     }
     supply.local = attrOf(local);
+    // In a pipeline, one pair of ranks gets only a part of the local link.
+    if (pipelined) {
+      for (Ranks targets : splitByHost(cluster, near)) {
+        Ranks home = onHostOf(cluster, holders, targets.front());
+        supply.far.emplace_back(attrOf({home.data(), home.size()}),
+                                attrOf({targets.data(), targets.size()}));
+      }
+      return;
+    }
 
     std::map<Rank, SmallVector<Rank>> served;
     for (Rank rank : near) {

@@ -21,10 +21,7 @@ EntryChooser::EntryChooser(const Links &links)
 
 void EntryChooser::add(Rank from, Rank to, double bytes) {
   paired[from * links.numRanks() + to] = true;
-  if (!links.isRemote(from, to))
-    return;
-  loads[links.nicIn(to)] += bytes;
-  loads[links.nicOut(links.exitOf(from, to))] += bytes;
+  links.forEach(from, to, [&](size_t link) { loads[link] += bytes; });
 }
 
 void EntryChooser::addFixed(Rank from, Rank to, int64_t bytes) {
@@ -267,10 +264,30 @@ double EntryChooser::assign(std::span<Audience> audiences,
         for (size_t i = 0;
              isRemote(audiences[index], flow) && i < flow.portions.size(); ++i)
           changed |= relieve(audiences[index], flow, i, cuts[index]);
-  return std::ranges::max(loads);
+  double busiest = 0;
+  for (Rank rank = 0; rank < static_cast<Rank>(links.numRanks()); ++rank)
+    busiest = std::max(
+        {busiest, loads[links.nicIn(rank)], loads[links.nicOut(rank)]});
+  return busiest;
+}
+
+/// A helper passes all that it takes in to every taker. An origin that feeds
+/// many others may have no room for that on its own link.
+void EntryChooser::dismissBusyHelpers(Audience &audience) const {
+  double capacity =
+      level * links.cluster.local.bandwidth / links.cluster.nic.bandwidth;
+  double passing = level * static_cast<double>(audience.takers.size());
+  std::erase_if(audience.entries, [&](Rank entry) {
+    double sent = loads[Links::localOut(entry)];
+    return !contains(audience.takers, entry) && sent > capacity / 4 &&
+           sent + passing > capacity * (1 + 8 * tolerance);
+  });
 }
 
 void EntryChooser::choose(std::span<Audience> audiences) {
+  level = evenLoad(audiences);
+  for (Audience &audience : audiences)
+    dismissBusyHelpers(audience);
   level = evenLoad(audiences);
   EntryChooser other = *this;
   std::vector<Audience> fresh(audiences.begin(), audiences.end());

@@ -25,7 +25,7 @@ struct Flow {
 struct Audience {
   Ranks takers;
   /// The ranks that may take bytes in for them: they themselves, and helpers.
-  Ranks entries;
+  std::vector<Rank> entries;
   /// In the order of their relays' rails.
   std::vector<Flow> flows;
 };
@@ -51,6 +51,7 @@ private:
   void add(Rank from, Rank to, double bytes);
   double remoteBytes(const Audience &audience) const;
   double evenLoad(std::span<const Audience> audiences) const;
+  void dismissBusyHelpers(Audience &audience) const;
   std::vector<Quotas> takersFirst(std::span<const Audience> audiences) const;
   std::vector<Quotas> allAlike(std::span<const Audience> audiences) const;
   /// Returns the load of the busiest NIC.
@@ -62,7 +63,7 @@ private:
   bool isFree(const Audience &audience, const Flow &flow, Rank entry) const;
 
   const Links &links;
-  /// Bytes by link; only those of NICs are kept.
+  /// Bytes by link.
   std::vector<double> loads;
   /// By pair of ranks, whether one sends to the other. A second message would
   /// have to wait for the whole tick.

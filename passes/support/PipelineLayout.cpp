@@ -147,9 +147,9 @@ const std::vector<size_t> &PipelineLayout::audiencesOf(const Route &route) {
           audienceByTakers
               .try_emplace({takers.begin(), takers.end()}, audiences.size())
               .first->second;
+      Ranks entries = onHostOf(cluster, route.over, takers.front());
       if (index == audiences.size())
-        audiences.push_back(
-            {takers, onHostOf(cluster, route.over, takers.front())});
+        audiences.push_back({takers, {entries.begin(), entries.end()}});
       known->second.push_back(index);
     }
   return known->second;
