@@ -31,7 +31,12 @@ public:
       : transition(transition), cluster(transition.cluster()),
         balances(transition.enables(Optimization::Balance)),
         pipelined(transition.isPipelined()),
-        sentNearby(transition.getWorldSize()) {}
+        sentNearby(transition.getWorldSize()) {
+    int64_t roles = 0;
+    for (MeshOp mesh : transition.getOps<MeshOp>())
+      roles += std::ssize(mesh.getRanks());
+    colocated = roles > transition.getWorldSize();
+  }
 
   void run() {
     SmallVector<MoveOp> moves = unroutedMoves(transition);
@@ -76,7 +81,7 @@ private:
         far.push_back(rank);
     }
     if (pipelined && balances && !far.empty() &&
-        far.size() < to.getValue().size()) {
+        servesFromHomes(holders, to.getValue())) {
       divideAmongHomes(holders, to.getValue(), far, supply);
       for (SmallVector<Rank> *ranks : {&local, &near})
         llvm::erase_if(*ranks, [&](Rank rank) {
@@ -113,7 +118,16 @@ private:
       supply.near.emplace_back(holder, attrOf(ranks));
   }
 
-  /// A home is a host with both holders and targets. Each serves a share of the
+  /// A home is a host with both holders and targets. Where the two sides only
+  /// meet on one host, that would be left with all the work.
+  bool servesFromHomes(Ranks holders, Ranks to) const {
+    auto atHome = std::ranges::count_if(holders, [&](Rank holder) {
+      return !onHostOf(cluster, to, holder).empty();
+    });
+    return colocated ? atHome > 0 : 2 * atHome > std::ssize(holders);
+  }
+
+  /// Each home serves a share of the
   /// other hosts, so that copies of the trainer work side by side. A home's
   /// only holder serves it with the same stream.
   void divideAmongHomes(Ranks holders, Ranks to, Ranks far, Supply &supply) {
@@ -164,6 +178,7 @@ private:
   Cluster cluster;
   bool balances;
   bool pipelined;
+  bool colocated = false;
   size_t turns = 0;
   llvm::MapVector<std::pair<RanksAttr, RanksAttr>, Supply> supplies;
   std::vector<int64_t> sentNearby;

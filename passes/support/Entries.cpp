@@ -184,7 +184,7 @@ bool EntryChooser::isFree(const Audience &audience, const Flow &flow,
 
 /// Moves one step's worth of a portion to another entry, if that is worth it.
 /// `cuts` counts the flows that each entry shares with others. It can take in
-/// one stretch only if they form a chain.
+/// one stretch only if they form a chain, so past two a flow moves whole.
 bool EntryChooser::relieve(const Audience &audience, Flow &flow, size_t portion,
                            std::map<Rank, int> &cuts) {
   auto [from, bytes] = flow.portions[portion];
@@ -196,7 +196,8 @@ bool EntryChooser::relieve(const Audience &audience, Flow &flow, size_t portion,
   if (std::max(loads[in], loads[out]) <= (1 + tolerance) * level)
     return false;
   if (double step = std::max(stepShare * level, leastCutBytes);
-      static_cast<double>(bytes) > 2 * step)
+      static_cast<double>(bytes) > 2 * step &&
+      (flow.portions.size() > 1 || cuts[from] < 2))
     bytes = roundUp(static_cast<int64_t>(step), streamAlignment);
   auto moved = static_cast<double>(bytes);
   auto change = [&](size_t link, double by) {

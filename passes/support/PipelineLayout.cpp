@@ -2,6 +2,8 @@
 
 #include "passes/support/Topology.h"
 
+#include <cmath>
+#include <numbers>
 #include <utility>
 
 namespace reshard {
@@ -182,8 +184,10 @@ void PipelineLayout::orderLanes() {
     for (Lane *lane : some)
       lane->rail = (total += static_cast<double>(lane->bytes)) -
                    static_cast<double>(lane->bytes) / 2;
-    for (Lane *lane : some)
+    for (Lane *lane : some) {
       lane->rail /= total;
+      lane->share = static_cast<double>(lane->bytes) / total;
+    }
   }
   std::ranges::stable_sort(lanes, {}, [](const Lane &lane) {
     return std::pair(lane.rail, lane.via);
@@ -194,11 +198,32 @@ void PipelineLayout::orderLanes() {
     for (size_t route : lane.routes)
       laneOf[route] = &lane;
     lane.atTakers.resize(lane.audiences->size());
-    for (size_t place = 0; size_t audience : *lane.audiences) {
-      audiences[audience].flows.push_back({lane.via, lane.bytes});
+    for (size_t place = 0; size_t audience : *lane.audiences)
       areas[audience].lanes.emplace_back(&lane, place++);
-    }
   }
+  for (size_t index = 0; index < audiences.size(); ++index)
+    orderFlows(audiences[index], areas[index]);
+}
+
+/// A lane that is more than one rail's share of its host takes another of its
+/// rails to each audience.
+void PipelineLayout::orderFlows(Audience &audience, Area &area) {
+  auto takers = static_cast<double>(audience.takers.size());
+  auto isWide = [&](const auto &flow) {
+    return flow.first->share * takers > 1.5 &&
+           flow.first->audiences->size() >= 2 * audience.takers.size();
+  };
+  if (std::ranges::any_of(area.lanes, isWide))
+    std::ranges::stable_sort(area.lanes, {}, [&](const auto &flow) {
+      auto [lane, place] = flow;
+      double turn = static_cast<double>(place) /
+                        static_cast<double>(lane->audiences->size()) +
+                    std::numbers::phi * cluster.hostOf(lane->via);
+      return lane->rail +
+             (isWide(flow) ? lane->share * (std::fmod(turn, 1) - 0.5) : 0);
+    });
+  for (auto [lane, place] : area.lanes)
+    audience.flows.push_back({lane->via, lane->bytes});
 }
 
 void PipelineLayout::placeArea(const Audience &audience, Area &area) {

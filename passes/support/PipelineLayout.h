@@ -50,6 +50,8 @@ private:
     int64_t bytes = 0;
     /// From 0 to 1: where the relay comes among those of its host.
     double rail = 0;
+    /// Of all that its host relays to the same ranks.
+    double share = 0;
     int64_t atRelay = 0;
     /// For each of its audiences.
     std::vector<int64_t> atTakers;
@@ -72,6 +74,7 @@ private:
   const std::vector<size_t> &audiencesOf(const Route &route);
   void formLanes();
   void orderLanes();
+  void orderFlows(Audience &audience, Area &area);
   void placeArea(const Audience &audience, Area &area);
   void placeRest();
   int64_t take(Rank rank, int64_t bytes);

@@ -179,9 +179,11 @@ private:
     for (auto &[nic, load] : loads) {
       if (load.avoidable == 0 || load.leaving <= most * (1 + shareTolerance))
         continue;
+      // Helpers even out what enters.
+      double entered = std::min(load.entering, entering[cluster.hostOf(nic)]);
       double given = std::min(
           {1.0, (load.leaving - most) / load.avoidable,
-           (load.leaving - load.entering) / (load.avoidable + load.returning)});
+           (load.leaving - entered) / (load.avoidable + load.returning)});
       load.leaving -= given * load.avoidable;
       load.kept = 1 - given;
     }
@@ -300,6 +302,16 @@ private:
     return relays;
   }
 
+  /// At most so many of the ranks, and others on the next turn.
+  static std::vector<Rank> thinned(Ranks ranks, size_t most, size_t turn) {
+    size_t count = std::min(most, ranks.size());
+    std::vector<Rank> some(count);
+    for (size_t i = 0; i < count; ++i)
+      some[i] = ranks[(turn * count + i) % ranks.size()];
+    makeSet(some);
+    return some;
+  }
+
   /// `sent` is what each host has to send of this kind of piece.
   void spread(Batch &batch, std::map<int32_t, double> &sent) {
     double bytes = 0;
@@ -319,11 +331,14 @@ private:
       heights.push_back(sent[cluster.hostOf(ranks.front())] / widths.back());
     }
     double level = levelOf(heights, widths, bytes * copies);
+    // An origin must reach all its relays in one NCCL group.
+    size_t most = std::max<size_t>(
+        1, (peersPerNcclGroup - 2) * batch.supplies.size() / relays.size());
     Shares shares;
     for (size_t i = 0; i < heights.size(); ++i)
       if (double more = (level - heights[i]) * widths[i]; more > 0) {
         sent[cluster.hostOf(batch.hosts[i].front())] += more;
-        std::ranges::copy(sharesOf(relays[i], more / copies),
+        std::ranges::copy(sharesOf(thinned(relays[i], most, i), more / copies),
                           std::back_inserter(shares));
       }
     deal(batch, {0, INT32_MAX}, shares, /*all=*/true);
