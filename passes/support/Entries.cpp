@@ -14,6 +14,9 @@ static constexpr double leastCutBytes = 1024;
 /// A portion moves in steps of about this share of a NIC's load.
 static constexpr double stepShare = 1.0 / 24;
 static constexpr int mostSweeps = 32;
+/// Entries to weigh before the last sweep. Where flows are so many, they are
+/// small, and the first sweeps do nearly all the good.
+static constexpr size_t mostTries = 1 << 20;
 
 EntryChooser::EntryChooser(const Links &links)
     : links(links), loads(links.size()),
@@ -209,6 +212,7 @@ bool EntryChooser::relieve(const Audience &audience, Flow &flow, size_t portion,
   bool cutsAnew = isWhole && bytes < flow.bytes;
   std::optional<Rank> best;
   double least = relief;
+  tries += audience.entries.size();
   for (Rank entry : audience.entries) {
     auto [newIn, newOut] = nicsOf(entry);
     double cost = change(newIn, moved) + change(newOut, moved);
@@ -258,7 +262,9 @@ double EntryChooser::assign(std::span<Audience> audiences,
                   : 2;
   }
   bool changed = true;
-  for (int sweep = 0; sweep < mostSweeps && std::exchange(changed, false);
+  tries = 0;
+  for (int sweep = 0;
+       sweep < mostSweeps && tries < mostTries && std::exchange(changed, false);
        ++sweep)
     for (size_t index = 0; index < audiences.size(); ++index)
       for (Flow &flow : audiences[index].flows)

@@ -69,6 +69,7 @@ private:
   /// have to wait for the whole tick.
   std::vector<bool> paired;
   size_t repeats = 0;
+  size_t tries = 0;
   /// What the busiest NIC carries at the least.
   double level = 0;
 };

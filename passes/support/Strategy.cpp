@@ -5,6 +5,7 @@
 #include "passes/Stages.h"
 #include "passes/cost/Simulator.h"
 #include "passes/support/Routing.h"
+#include "passes/support/Topology.h"
 #include "runtime/plan/Channels.h"
 
 #include "mlir/IR/OwningOpRef.h"
@@ -149,14 +150,24 @@ private:
     return strategies;
   }
 
-  /// The work of spelling out the phases' sends.
-  static int64_t workOf(TransitionOp trial) {
+  /// The work of spelling out the phases' sends. In a pipeline, that of taking
+  /// each relay's lane to each host.
+  int64_t workOf(TransitionOp trial) const {
     int64_t takers = 0;
-    for (PhaseOp phase : trial.getOps<PhaseOp>())
-      for (StreamOp stream : phase.getOps<StreamOp>())
-        if (!phase.getPipelined() && !stream.getBy() && stream.lead().getFrom())
-          takers += std::ssize(stream.lead().getTo());
-    return takers / takersPerMove;
+    int64_t flows = 0;
+    for (PhaseOp phase : trial.getOps<PhaseOp>()) {
+      DenseSet<std::pair<RanksAttr, Attribute>> lanes;
+      for (StreamOp stream : phase.getOps<StreamOp>()) {
+        MoveOp lead = stream.lead();
+        if (stream.getBy() || !lead.getFrom())
+          continue;
+        if (!phase.getPipelined())
+          takers += std::ssize(lead.getTo());
+        else if (lanes.insert({lead.getToAttr(), lead.getViaAttr()}).second)
+          flows += std::ssize(splitByHost(cluster, lead.getTo()));
+      }
+    }
+    return takers / takersPerMove + flows;
   }
 
   Score attempt(const Strategy &strategy) try {
