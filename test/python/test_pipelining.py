@@ -68,6 +68,23 @@ def test_everyday_jobs_come_near_the_bound(job):
 @pytest.mark.parametrize(
     "job",
     [
+        # One engine shares a host with seven trainers, whose bytes must leave on all rails.
+        ("Qwen3-4B", "fsdp2:dp=47", "vllm:replicas=257", "separate"),
+        ("Qwen3-32B", "fsdp2:dp=22", "vllm:pp=2,replicas=25", "separate"),
+        # Every copy of the trainer serves, not only that beside an engine.
+        ("Mistral-7B", "megatron:dp=7", "vllm:replicas=33", "separate"),
+        ("Mistral-7B", "megatron:dp=89", "vllm:replicas=519", "separate"),
+        # A trainer's host has the experts of only four rails' takers.
+        ("Kimi-K2", "fsdp2:dp=128", "vllm:tp=8,pp=2,replicas=4,dp=8,ep=64", "separate"),
+    ],
+)
+def test_no_few_links_hold_up_a_lopsided_job(job):
+    assert 1 <= over_the_bound(explain(*job)) <= 1.4
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
         ("Qwen2.5-7B", "fsdp2:dp=4", "vllm:replicas=12", "separate"),
         ("Qwen2.5-7B", "megatron:tp=2,pp=2,dp=2", "vllm:tp=2,replicas=4"),
         ("Qwen3-30B-A3B", "megatron:tp=2,dp=8,ep=8", "vllm:tp=4,dp=2,ep=8,replicas=2"),
