@@ -59,6 +59,14 @@ public:
         {factor(piece, a, boxOfA), factor(piece, b, boxOfB)});
   }
 
+  void placeFactors() {
+    for (auto &[piece, holders] : llvm::make_second_range(factors)) {
+      makeSet(holders);
+      piece.bufferOp().setRanksAttr(
+          RanksAttr::get(piece.getContext(), holders));
+    }
+  }
+
 private:
   /// A weight's layers may differ in their adapters, but a piece's may not.
   TensorOp find(PieceOp piece, TensorRole role) {
@@ -77,7 +85,7 @@ private:
     return found;
   }
 
-  static Value workspace(PieceOp user, TensorOp tensor, const Box &box) {
+  static PieceOp workspace(PieceOp user, TensorOp tensor, const Box &box) {
     if (user->isBeforeInBlock(tensor))
       tensor->moveAfter(user.tensorOp());
     OpBuilder builder(user);
@@ -91,17 +99,23 @@ private:
                       user.holders());
   }
 
-  /// Pieces on the same ranks, such as the groups of a fused QKV, share A.
+  /// All that need the same part of a factor share one piece, so that its bytes
+  /// can be spread to them together.
   Value factor(PieceOp user, TensorOp tensor, const Box &box) {
-    Value &piece =
-        factors[{tensor, BoxAttr::get(user.getContext(), box), user.holders()}];
-    if (!piece)
-      piece = workspace(user, tensor, box);
-    return piece;
+    Factor &factor = factors[{tensor, BoxAttr::get(user.getContext(), box)}];
+    if (!factor.piece)
+      factor.piece = workspace(user, tensor, box);
+    llvm::append_range(factor.holders, user.holders().getValue());
+    return factor.piece;
   }
 
+  struct Factor {
+    PieceOp piece;
+    std::vector<Rank> holders;
+  };
+
   DenseMap<std::pair<Value, TensorRole>, SmallVector<TensorOp, 1>> derived;
-  DenseMap<std::tuple<Value, BoxAttr, RanksAttr>, Value> factors;
+  DenseMap<std::pair<Value, BoxAttr>, Factor> factors;
 };
 
 void addOperands(TransitionOp transition) {
@@ -109,6 +123,7 @@ void addOperands(TransitionOp transition) {
   for (PieceOp piece : llvm::to_vector(transition.getOps<PieceOp>()))
     if (builder.lacksOperands(piece))
       builder.addTo(piece);
+  builder.placeFactors();
 }
 
 struct AddOperands : impl::AddOperandsBase<AddOperands> {

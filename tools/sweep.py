@@ -55,9 +55,10 @@ class Model:
     def trainers(self, ranks: int) -> Iterator[list[str]]:
         """The layouts on so many ranks, in a list for each framework."""
         yield [
-            f"fsdp2:dp={ranks // copies},replicas={copies},dtype={dtype}"
+            f"fsdp2:dp={ranks // copies},replicas={copies},dtype={dtype}{adapter}"
             for copies in (1, 1, 2, 4)
             for dtype in ("bfloat16", "float32")
+            for adapter in [""] * 7 + [",lora=16,lora_alpha=32"]
             if ranks % copies == 0 and self.bytes * copies / ranks <= TRAINER_BYTES
         ]
         layouts = []

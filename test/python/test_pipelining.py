@@ -73,7 +73,9 @@ def test_everyday_jobs_come_near_the_bound(job):
         ("Qwen3-32B", "fsdp2:dp=22", "vllm:pp=2,replicas=25", "separate"),
         # Every copy of the trainer serves, not only that beside an engine.
         ("Mistral-7B", "megatron:dp=7", "vllm:replicas=33", "separate"),
-        ("Mistral-7B", "megatron:dp=89", "vllm:replicas=519", "separate"),
+        ("Qwen2.5-7B", "megatron:dp=11", "vllm:replicas=517", "separate"),
+        # Sixteen ranks hold the LoRA factors that all 256 merge with.
+        ("Qwen2.5-72B", "fsdp2:dp=256,lora=16,lora_alpha=32", "vllm:tp=8,replicas=32", "separate"),
         # A trainer's host has the experts of only four rails' takers.
         ("Kimi-K2", "fsdp2:dp=128", "vllm:tp=8,pp=2,replicas=4,dp=8,ep=64", "separate"),
     ],

@@ -3,6 +3,7 @@
 import os
 
 import torch
+from paged_attention import attend, write_cache
 from torch.nn import functional
 from vllm import _custom_ops
 from vllm.model_executor.layers import utils as layer_utils
@@ -15,26 +16,6 @@ def find_slots(starts, positions, block_table, slots, block_size):
     requests = torch.repeat_interleave(starts.diff())
     used = positions[: len(requests)]
     slots[: len(used)] = block_table[requests, used // block_size] * block_size + used % block_size
-
-
-def write_cache(key, value, key_cache, value_cache, slots, *_, **__):
-    block_size = key_cache.size(2)
-    key_cache[slots // block_size, :, slots % block_size] = key
-    value_cache[slots // block_size, :, slots % block_size] = value
-
-
-def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, **rest):
-    for request, length in enumerate(seq_lens.tolist()):
-        start, end = query_start_loc[request : request + 2].tolist()
-        key, value = (
-            cache[block_table[request]].transpose(0, 1).flatten(1, 2)[:, :length]
-            for cache in (key_cache, value_cache)
-        )
-        visible = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
-        queries = query[start:end].transpose(0, 1)
-        output[start:end] = functional.scaled_dot_product_attention(
-            queries, key, value, visible, scale=rest["scale"], enable_gqa=True
-        ).transpose(0, 1)
 
 
 def pack_linear(layer, *_, **__):
