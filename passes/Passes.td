@@ -11,7 +11,8 @@ def AddOperands : Reshard_Pass<"add-operands"> {
   let description = [{
     A piece that is quantised gets a table of the scales of the blocks it
     touches, and one with LoRA factors gets the parts of A and B that merge into
-    it. Later passes fill these workspace pieces with ordinary moves.
+    it. Pieces that need the same part of a factor share it. Later passes fill
+    these workspace pieces with ordinary moves.
 
     Input, at level `layouts`, where the rollout side holds `w` in FP8:
 
