@@ -127,9 +127,8 @@ private:
     return colocated ? atHome > 0 : 2 * atHome > std::ssize(holders);
   }
 
-  /// Each home serves a share of the
-  /// other hosts, so that copies of the trainer work side by side. A home's
-  /// only holder serves it with the same stream.
+  /// Each home serves a share of the other hosts, so that copies of the trainer
+  /// work side by side. A home's only holder serves it with the same stream.
   void divideAmongHomes(Ranks holders, Ranks to, Ranks far, Supply &supply) {
     std::vector<Ranks> homes = splitByHost(cluster, holders);
     std::erase_if(homes, [&](Ranks home) {

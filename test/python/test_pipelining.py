@@ -5,6 +5,7 @@ import reshard
 from oracle import tiny_config
 from switching import Switch, sync_twice
 from test_compiler import MODELS
+from test_transforms import BLOCKY, Transformed
 from test_transport import one_side_each
 
 # Links this slow make even a tiny model worth pipelining.
@@ -39,6 +40,13 @@ def pipelined(train, rollout, route, **options):
 )
 def test_pipelined_plans_give_exact_weights(train, rollout, route):
     pipelined(train, rollout, route, placement="separate").launch(sync_twice)
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("disable", ["none", "collectives"])
+def test_a_lora_factor_is_spread_to_all_that_merge_with_it(disable):
+    layouts = ("fsdp2:dp=6,lora=2,lora_alpha=4", "vllm:tp=2,replicas=3")
+    Transformed(BLOCKY, *layouts, "hosts", cluster=SLOW, disable=disable).launch(sync_twice)
 
 
 def test_ranks_that_turn_out_to_share_a_host_skip_the_relays():
