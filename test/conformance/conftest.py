@@ -1,13 +1,12 @@
+"""Ranks and vLLM's workers are forked, so what a test imports or starts here reaches later ones."""
+
 import os
-from multiprocessing import forkserver
-from unittest import mock
+
+# Triton reads this only when it is imported, which transformers may do.
+os.environ["TRITON_INTERPRET"] = "1"
 
 import launcher  # noqa: F401
-import pytest
+import torch
 
-
-@pytest.fixture(scope="session", autouse=True)
-def interpreted_triton():
-    """Ranks are forked from a process that may import Triton, which reads this only then."""
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
-        forkserver.ensure_running()
+# A child that was forked from a process with OpenMP's threads would wait for them for ever.
+torch.set_num_threads(1)
