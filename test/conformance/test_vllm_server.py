@@ -41,7 +41,7 @@ def assert_serves(url, model, version=None):
     tokens = on_first(lambda: server_tokens(url))
     assert tokens == trainer_tokens(model)
     if version is not None:
-        assert call(url, "/weight_info") == {"weight_version": str(version)}
+        assert on_first(lambda: call(url, "/weight_info")) == {"weight_version": str(version)}
     return tokens
 
 
