@@ -25,6 +25,12 @@ enum class Stage : uint8_t {
   PlanMemory,
 };
 
+constexpr Level levelAfter(Stage stage) {
+  if (stage < Stage::Intersect)
+    return Level::Layouts;
+  return stage < Stage::AssignStaging ? Level::Moves : Level::Rounds;
+}
+
 enum class Carrier : uint8_t { Send, Broadcast, AllGather };
 
 /// What `--disable` can turn off.

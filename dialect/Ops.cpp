@@ -27,10 +27,7 @@ std::string shortName(StringRef name) {
 } // namespace
 
 Level TransitionOp::level() {
-  Stage after = getAfter().value_or(Stage::Import);
-  if (after < Stage::Intersect)
-    return getLevel().value_or(Level::Layouts);
-  return after < Stage::AssignStaging ? Level::Moves : Level::Rounds;
+  return getLevel().value_or(levelAfter(getAfter().value_or(Stage::Import)));
 }
 
 std::vector<Rank> TransitionOp::servedRanks() {

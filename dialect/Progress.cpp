@@ -68,11 +68,7 @@ Stage progressOf(TransitionOp transition) {
 
 void advance(TransitionOp transition, Stage stage) {
   transition.setVersion(planFormatVersion);
-  if (stage >= Stage::Intersect)
-    transition.setLevel(stage < Stage::AssignStaging ? Level::Moves
-                                                     : Level::Rounds);
-  else
-    transition.setLevel(Level::Layouts);
+  transition.setLevel(levelAfter(stage));
   if (stage >= Stage::SplitRounds) {
     transition.removeGatherAttr();
     transition.removePipelinedAttr();

@@ -67,17 +67,23 @@ private:
   int64_t fastestRounds(ArrayRef<Route> routes) {
     if (llvm::none_of(routes, [](const Route &route) { return route.from; }))
       return 1;
-    constexpr double passesOverMemory = 4;
-    auto staged = static_cast<double>(peakOf(routes, 1));
-    double exposed = passesOverMemory * staged / cluster.device.bandwidth;
+    auto secondsToCopy = [&](int64_t staged) {
+      constexpr double passesOverMemory = 4;
+      return passesOverMemory * static_cast<double>(staged) /
+             cluster.device.bandwidth;
+    };
+    double exposed = 0;
     double perRound = std::max(cluster.nic.latency, cluster.local.latency);
     double most = 256;
     if (pipelined) {
-      auto [apart, together] = secondsOfSteps(routes);
-      exposed += apart - together;
+      SmallVector<int64_t> windows = windowsOf(routes, 1);
+      PipelineLayout whole(cluster, transition.getWorldSize(), routes, windows);
+      auto [apart, together] = secondsOfSteps(whole);
+      exposed = secondsToCopy(whole.peak()) + (apart - together);
       most = std::clamp(together / (roundHostSeconds + callHostSeconds), 1.0,
                         most);
     } else {
+      exposed = secondsToCopy(peakOf(routes, 1));
       perRound = int{NumHops} * (perRound + callHostSeconds);
     }
     return std::lround(std::clamp(
@@ -85,14 +91,11 @@ private:
   }
 
   /// What the steps of a pipeline take one after another, and all at once.
-  std::pair<double, double> secondsOfSteps(ArrayRef<Route> routes) {
+  std::pair<double, double> secondsOfSteps(const PipelineLayout &layout) {
     Links links(cluster, transition.getWorldSize(), /*overlaps=*/true);
     LinkLoad together(links);
     double apart = 0;
-    for (const std::vector<Forwarding> &step :
-         PipelineLayout(cluster, transition.getWorldSize(), routes,
-                        windowsOf(routes, 1))
-             .forwards()) {
+    for (const std::vector<Forwarding> &step : layout.forwards()) {
       LinkLoad load(links);
       for (const Forwarding &forward : step)
         for (auto [rank, offset] : forward.to)

@@ -156,7 +156,7 @@ public:
       if (action.kind == ActionKind::Offload) {
         now = std::max(now, copiesEnd);
         weightsOnHost |= action.state == StateKind::Weights;
-      } else if (transfers(action)) {
+      } else if (action.transfers()) {
         startCopies(enter.subspan(index + 1));
         now += transferSeconds(action);
       } else if (action.kind != ActionKind::Release &&
@@ -175,11 +175,6 @@ public:
   }
 
 private:
-  static bool transfers(Action action) {
-    return action.kind == ActionKind::Transfer ||
-           action.kind == ActionKind::TransferAndOffload;
-  }
-
   /// The trainer may choose to do such an offload before a wake.
   static bool offloadsLater(std::span<const Action> actions) {
     return std::ranges::any_of(actions, [](Action action) {
@@ -203,10 +198,10 @@ private:
   /// Those of the offloads that come before the next transfer, if any.
   void startCopies(std::span<const Action> actions) {
     std::vector<Action> offloads;
-    std::copy_if(actions.begin(), std::ranges::find_if(actions, transfers),
-                 std::back_inserter(offloads), [](Action action) {
-                   return action.kind == ActionKind::Offload;
-                 });
+    std::copy_if(
+        actions.begin(), std::ranges::find_if(actions, &Action::transfers),
+        std::back_inserter(offloads),
+        [](Action action) { return action.kind == ActionKind::Offload; });
     copiesEnd = now + copySeconds(offloads);
   }
 

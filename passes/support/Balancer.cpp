@@ -17,7 +17,7 @@ double levelOf(std::span<const double> heights, std::span<const double> widths,
   std::vector<std::pair<double, double>> vessels;
   vessels.reserve(heights.size());
   for (size_t i = 0; i < heights.size(); ++i)
-    vessels.emplace_back(heights[i], widths.empty() ? 1 : widths[i]);
+    vessels.emplace_back(heights[i], widths[i]);
   std::ranges::sort(vessels);
   double width = 0;
   for (auto [height, own] : vessels) {

@@ -25,8 +25,8 @@ struct Share {
   Rank rank = 0;
 };
 
-/// The level that `amount` reaches when it is poured into vessels that are
-/// filled to these heights. Their widths are 1 if none are given.
+/// The level that `amount` reaches when it is poured into vessels of these
+/// widths, which are filled to these heights.
 double levelOf(std::span<const double> heights, std::span<const double> widths,
                double amount);
 

@@ -164,6 +164,11 @@ struct Action {
   StateKind state = StateKind::Weights;
   /// Of an Offload: each rank keeps storages of up to this many bytes in all.
   int64_t stays = 0;
+
+  bool transfers() const {
+    return kind == ActionKind::Transfer ||
+           kind == ActionKind::TransferAndOffload;
+  }
 };
 
 /// The kind of device on which a plan's peaks hold.

@@ -117,8 +117,8 @@ Binding::Binding(BindOptions options, Roles planRoles)
   if (!roles.arePlanned())
     warnings.push_back(concat(
         "some process has no plan for just these engines, so weights go "
-        "straight "
-        "to them, with no proof of time or memory; compile it with --replicas ",
+        "straight to them, with no proof of time or memory; compile it with "
+        "--replicas ",
         coordinator->members.self().replicas));
 }
 

@@ -10,11 +10,6 @@ namespace reshard {
 static constexpr int64_t partPages =
     3 * (driverPageBytes + torchLargePageBytes);
 
-static bool transfers(Action action) {
-  return action.kind == ActionKind::Transfer ||
-         action.kind == ActionKind::TransferAndOffload;
-}
-
 static int64_t bytesOf(const PlannedStorages &storages, int64_t id) {
   auto found = storages.find(id);
   return found == storages.end() ? 0 : registry().sizeOf(*found->second);
@@ -36,7 +31,8 @@ bool Switch::offloadsInTransfer() const {
 }
 
 std::span<const Action> Switch::actionsBeforeTransfer() const {
-  return {plan.enter.begin(), std::ranges::find_if(plan.enter, transfers)};
+  return {plan.enter.begin(),
+          std::ranges::find_if(plan.enter, &Action::transfers)};
 }
 
 std::span<const Action> Switch::actionsAfterTransfer() const {
