@@ -22,13 +22,14 @@ def Reshard_TransitionOp
   let description = [{
     The attributes are the flags of `reshard compile`, and each goes when the
     last pass that reads it has run. `pipelined` settles the strategy.
+    `background` and `delta` stay, and the second implies the first.
     `replay_scratch` says that each sync ends with a replay, and how many bytes
     its temporaries take. `version` is that of the format, and is 1 if it is
     left out. Versions 1 and 2 say `after` and a pass in place of `level`; the
     first pass that reads such IR upgrades it.
 
     ```mlir
-    reshard.transition "tiny" ranks 2 level moves version 3
+    reshard.transition "tiny" ranks 2 level moves version 4
         attributes {staging = 4096} { ... }
     ```
 
@@ -59,7 +60,9 @@ def Reshard_TransitionOp
     OptionalAttr<Reshard_SizeAttr>:$version,
     OptionalAttr<Reshard_SizeAttr>:$replay_scratch,
     OptionalAttr<Reshard_LevelAttr>:$level,
-    OptionalAttr<DenseI32ArrayAttr>:$replicas);
+    OptionalAttr<DenseI32ArrayAttr>:$replicas,
+    UnitAttr:$background,
+    UnitAttr:$delta);
   let regions = (region SizedRegion<1>:$contents);
   let assemblyFormat = [{
     $model `ranks` $world_size (`after` custom<Bare>($after)^)?
@@ -68,6 +71,8 @@ def Reshard_TransitionOp
   }];
   let extraClassDeclaration = [{
     Level level();
+    SyncMode mode();
+    bool isBackground() { return mode() != SyncMode::Blocking; }
     bool isPipelined() { return getPipelined().value_or(false); }
     /// The ranks of the engines that take part, ascending.
     std::vector<Rank> servedRanks();

@@ -59,6 +59,12 @@ Cluster ClusterOp::describe() {
           link(getPcie()),      link(getLocal()),      link(getNic())};
 }
 
+SyncMode TransitionOp::mode() {
+  if (getDelta())
+    return SyncMode::Delta;
+  return getBackground() ? SyncMode::Background : SyncMode::Blocking;
+}
+
 Mesh MeshOp::describe() {
   Mesh mesh{getLabel().str(), {}, getRanks().vec(), getFlat()};
   for (auto [name, size] :

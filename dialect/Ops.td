@@ -47,7 +47,9 @@ def Reshard_PhaseOp : Reshard_TopLevelOp<"phase", Container> {
     slot. `measures` computes the FP8
     scales of train pieces first, and `waits` holds the phase back until earlier
     ones have filled its workspace. If it is `pipelined`, each step runs together
-    with the next step of the round before.
+    with the next step of the round before. A `background` phase packs and unpacks
+    in [host buffers](#reshardhost_buffer), between which the runtime carries the
+    streams.
 
     ```mlir
     reshard.phase rounds 2 {
@@ -65,13 +67,38 @@ def Reshard_PhaseOp : Reshard_TopLevelOp<"phase", Container> {
     - The body lists streams and packs, then steps, then unpacks. At level
       `moves` it has only streams.
     - A piece that it measures has `scales`.
+    - A `background` phase is in such a transition, has one round, and has no
+      step.
   }];
   let arguments = (ins OptionalAttr<Reshard_SizeAttr>:$rounds, UnitAttr:$waits, UnitAttr:$pipelined,
-                       Variadic<Reshard_PieceType>:$measures);
+                       Variadic<Reshard_PieceType>:$measures, UnitAttr:$background);
   let regions = (region SizedRegion<1>:$contents);
   let assemblyFormat = [{
     (`rounds` $rounds^)? (`waits` $waits^)? (`pipelined` $pipelined^)?
+    (`background` $background^)?
     (`measures` `(` $measures^ `)`)? attr-dict-with-keyword $contents
+  }];
+}
+
+def Reshard_HostBufferOp : Reshard_TopLevelOp<"host_buffer"> {
+  let summary = "The pinned memory that background phases take on some ranks";
+  let description = [{
+    The `image` holds each stream that a rank packs or unpacks in those phases,
+    whole. For deltas, a trainer needs as much again to `spare`, for the version
+    before, and an engine half as much, for the deltas themselves.
+
+    ```mlir
+    reshard.host_buffer on [0-1] image 4096 spare 4096
+    ```
+
+    Constraints:
+    - The transition is `background` or `delta`, and at level `rounds`.
+    - The ranks are in the world.
+  }];
+  let arguments = (ins Reshard_RanksAttr:$ranks, Reshard_SizeAttr:$image,
+                       Reshard_SizeAttr:$spare);
+  let assemblyFormat = [{
+    `on` custom<Bare>($ranks) `image` $image `spare` $spare attr-dict
   }];
 }
 
@@ -127,7 +154,8 @@ def Reshard_PackOp : Reshard_CopyOp<"pack",
     Constraints:
     - The ranks hold the source of every move.
     - `at` has one offset for each rank, or one for all. Each is a multiple of
-      16, and leaves room for the window in a slot.
+      16, and leaves room for the window in a slot, or in a background phase in
+      the rank's image.
   }];
 }
 

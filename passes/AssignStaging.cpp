@@ -5,6 +5,7 @@
 #include "passes/support/Routing.h"
 #include "passes/support/StagingLayout.h"
 #include "passes/support/Topology.h"
+#include "runtime/plan/Images.h"
 
 #include <ranges>
 
@@ -200,16 +201,71 @@ void buildPipelinedRound(const Cluster &cluster, int32_t worldSize,
                      builder.getDenseI64ArrayAttr(layout.unpackOffsets(index)));
 }
 
+/// Lays the streams of background phases end to end in each rank's image.
+class ImageLayout {
+public:
+  explicit ImageLayout(TransitionOp transition)
+      : transition(transition), ends(transition.getWorldSize()) {}
+
+  void place(PhaseOp phase) {
+    auto streams = llvm::to_vector(phase.getOps<StreamOp>());
+    OpBuilder builder = OpBuilder::atBlockEnd(phase.getBody());
+    for (StreamOp stream : streams) {
+      std::optional<Rank> from = stream.lead().getFrom();
+      if (!from)
+        throw LocatedError(stream.getLoc(),
+                           "a background stream must come `from` one rank");
+      PackOp::create(builder, stream.getLoc(), stream, *from,
+                     append(stream, *from, Side::Train));
+    }
+    for (StreamOp stream : streams)
+      UnpackOp::create(builder, stream.getLoc(), stream, stream.lead().getTo(),
+                       append(stream, stream.lead().getTo(), Side::Rollout));
+  }
+
+  void declareBuffers() {
+    std::map<std::pair<Side, int64_t>, std::vector<Rank>> alike;
+    for (Rank rank = 0; rank < std::ssize(ends); ++rank)
+      if (ends[rank].second > 0)
+        alike[ends[rank]].push_back(rank);
+    OpBuilder builder = OpBuilder::atBlockEnd(transition.getBody());
+    for (const auto &[end, ranks] : alike)
+      HostBufferOp::create(
+          builder, transition.getLoc(), ArrayRef(ranks), end.second,
+          spareBytes(transition.mode(), end.first, end.second));
+  }
+
+private:
+  SmallVector<int64_t> append(StreamOp stream, ArrayRef<Rank> ranks,
+                              Side side) {
+    SmallVector<int64_t> offsets;
+    for (Rank rank : ranks) {
+      offsets.push_back(ends[rank].second);
+      ends[rank] = {side, offsets.back() + windowOf(stream)};
+    }
+    offsets.resize(compact(offsets).size());
+    return offsets;
+  }
+
+  TransitionOp transition;
+  /// By rank: its side, and how much of its image is taken.
+  std::vector<std::pair<Side, int64_t>> ends;
+};
+
 } // namespace
 
 void assignStaging(TransitionOp transition) {
   Cluster cluster = transition.cluster();
   Trees trees(cluster);
+  ImageLayout images(transition);
   for (PhaseOp phase : transition.getOps<PhaseOp>())
-    if (phase.getPipelined())
+    if (phase.getBackground())
+      images.place(phase);
+    else if (phase.getPipelined())
       buildPipelinedRound(cluster, transition.getWorldSize(), phase);
     else
       RoundBuilder(cluster, trees, transition, phase).build();
+  images.declareBuffers();
 }
 
 namespace {

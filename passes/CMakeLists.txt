@@ -7,12 +7,14 @@ add_library(ReshardCheck STATIC
   check/Deliveries.cpp
   check/ExactCover.cpp
   check/ForwardTrace.cpp
+  check/HostBuffers.cpp
   check/Lifetimes.cpp
   check/MemoryModel.cpp
   check/StagingTrace.cpp)
 target_link_libraries(ReshardCheck PUBLIC ReshardAlgebra)
 
 add_library(ReshardCost STATIC
+  cost/Background.cpp
   cost/Copies.cpp
   cost/Links.cpp
   cost/LowerBound.cpp

@@ -22,6 +22,7 @@ public:
     locations.emplace(Site(), transition.getLoc());
     pair(plan.layouts.buffers, transition.getOps<BufferOp>());
     pair(plan.layouts.pieces, transition.getOps<PieceOp>());
+    pair(plan.hostBuffers, transition.getOps<HostBufferOp>());
     for (auto [phase, op] :
          llvm::zip(plan.phases, transition.getOps<PhaseOp>()))
       add(phase, op);

@@ -123,6 +123,11 @@ private:
       transition.setStaging(options.staging);
     if (isSet(options.replicas, "--replicas", Stage::Intersect))
       chooseEngines(*options.replicas);
+    if (changes(options.mode, transition.mode(), "--background or --delta",
+                Stage::ChooseSources)) {
+      transition.setBackground(options.mode == SyncMode::Background);
+      transition.setDelta(options.mode == SyncMode::Delta);
+    }
     if (options.cluster)
       ir::setCluster(transition, *options.cluster);
     if (isSet(options.gather, "--strategy", Stage::ChooseSources))
@@ -173,7 +178,8 @@ CompileOptions optionsOf(const Plan &plan) {
                          .reserve = memory.reserve,
                          .device = memory.device,
                          .deviceMemory = memory.deviceLimit,
-                         .hostMemory = memory.hostLimit};
+                         .hostMemory = memory.hostLimit,
+                         .mode = plan.mode};
   if (plan.cluster.chosen)
     options.cluster = plan.cluster;
   for (Action action : memory.exit)

@@ -38,6 +38,7 @@ struct CompileOptions {
   std::optional<std::vector<Optimization>> disabled;
   /// The engines to serve; empty for all.
   std::optional<std::vector<int32_t>> replicas;
+  std::optional<SyncMode> mode;
 };
 
 /// What a plan says of how it was compiled. Its strategy is not among that.

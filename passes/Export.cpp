@@ -67,6 +67,10 @@ public:
     if (transition.getDevice())
       plan.memory.device = fromKeyword<TargetDevice>(*transition.getDevice());
     plan.stagingLimit = transition.getStaging();
+    plan.mode = transition.mode();
+    for (HostBufferOp buffer : transition.getOps<HostBufferOp>())
+      plan.hostBuffers.push_back({reader.intern(buffer.getRanksAttr()),
+                                  buffer.getImage(), buffer.getSpare()});
 
     for (auto [ranks, end] : sharedReach)
       for (Rank rank : ranks.getValue())
@@ -151,13 +155,17 @@ private:
   template <typename Op>
   void readCopy(Op op, Phase &phase, Places Stream::*end) {
     Stream &stream = phase.streams[streamIds.at(op.getStream())];
-    stream.*end = place(op.getRanksAttr(), op.getOffsets(), stream.window);
+    stream.*end =
+        phase.background
+            ? Places{reader.intern(op.getRanksAttr()), op.getOffsets().vec()}
+            : place(op.getRanksAttr(), op.getOffsets(), stream.window);
   }
 
   Phase read(PhaseOp op) {
     Phase phase{.rounds = *op.getRounds(),
                 .waits = op.getWaits(),
-                .pipelined = op.getPipelined()};
+                .pipelined = op.getPipelined(),
+                .background = op.getBackground()};
     for (Value piece : op.getMeasures())
       phase.measures.push_back(reader.idOf(piece));
     for (Operation &child : *op.getBody()) {

@@ -133,7 +133,7 @@ void formCollectives(TransitionOp transition) {
     return;
   Cluster cluster = transition.cluster();
   for (PhaseOp phase : transition.getOps<PhaseOp>())
-    if (!phase.getPipelined())
+    if (!phase.getPipelined() && !phase.getBackground())
       CollectiveFormer(cluster, transition.getStaging(), phase).run();
 }
 

@@ -110,7 +110,8 @@ def Schedule : Reshard_Pass<"schedule"> {
     fills links that the phase before leaves idle; `merge` disables both. With
     managed rollout memory only small families merge, so that storages are
     allocated and freed one after another. In a pipelined plan, each phase has
-    one kind of piece for each rank: all that the same ranks hold.
+    one kind of piece for each rank: all that the same ranks hold. In a
+    background plan, one `background` phase has all the engine's own tensors.
 
     Input:
 

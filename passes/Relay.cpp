@@ -51,7 +51,9 @@ void relay(TransitionOp transition) {
   MoveLeveller leveller;
   for (MoveOp move : transition.getOps<MoveOp>()) {
     std::optional<Rank> from = move.getFrom();
-    if (!from || move.getVia())
+    if (!from || move.getVia() ||
+        (transition.isBackground() &&
+         move.targetOp().bufferOp().getSide() == Side::Rollout))
       continue;
     size_t nearby = onHostOf(cluster, move.getTo(), *from).size();
     if (move.getTo().size() - nearby > 1)

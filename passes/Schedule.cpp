@@ -66,6 +66,8 @@ public:
   void run() {
     SortedMoves sorted(transition);
     fillWorkspace(sorted.factors, sorted.scales);
+    if (transition.isBackground())
+      return scheduleInBackground(sorted);
     if (transition.isPipelined()) {
       for (const Moves &moves : groupForPipeline(transition, sorted))
         addPhase(moves).setPipelined(crossesHosts(cluster, moves) &&
@@ -107,6 +109,16 @@ private:
     }
   }
 
+  void scheduleInBackground(const SortedMoves &sorted) {
+    Moves own;
+    for (const Moves &family : sorted.families)
+      own.append(family);
+    if (!own.empty())
+      addPhase(own).setBackground(true);
+    for (const Moves &batch : sorted.batches)
+      addPhase(batch).setBackground(true);
+  }
+
   void scheduleWeights(ArrayRef<Moves> families) {
     std::optional<PhaseLoad> load;
     Moves phase;
@@ -143,9 +155,10 @@ private:
                move.getOverAttr()}]
           .push_back(move);
 
-    auto phase = PhaseOp::create(
-        builder, transition.getLoc(), /*rounds=*/nullptr,
-        std::exchange(workspaceChanged, false), /*pipelined=*/false, measures);
+    auto phase =
+        PhaseOp::create(builder, transition.getLoc(), /*rounds=*/nullptr,
+                        std::exchange(workspaceChanged, false),
+                        /*pipelined=*/false, measures, /*background=*/false);
     OpBuilder body = OpBuilder::atBlockEnd(&phase.getContents().emplaceBlock());
     for (ValueRange members : llvm::make_second_range(streams))
       StreamOp::create(body, members.front().getLoc(),

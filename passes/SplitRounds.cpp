@@ -30,6 +30,11 @@ public:
 
   void split(PhaseOp phase) {
     auto streams = llvm::to_vector(phase.getOps<StreamOp>());
+    if (phase.getBackground()) {
+      for (StreamOp stream : streams)
+        stream.setWindow(stream.bytes());
+      return phase.setRounds(1);
+    }
     auto routes = llvm::map_to_vector(streams, routeOf);
     pipelined = phase.getPipelined();
     int64_t rounds = fastestRounds(routes);
@@ -133,9 +138,10 @@ private:
     }
     OpBuilder builder(phase.getContext());
     builder.setInsertionPointAfter(phase);
-    auto second = PhaseOp::create(builder, phase.getLoc(), /*rounds=*/nullptr,
-                                  /*waits=*/false, phase.getPipelined(),
-                                  /*measures=*/ValueRange());
+    auto second =
+        PhaseOp::create(builder, phase.getLoc(), /*rounds=*/nullptr,
+                        /*waits=*/false, phase.getPipelined(),
+                        /*measures=*/ValueRange(), /*background=*/false);
     Block &body = second.getContents().emplaceBlock();
     for (StreamOp stream : streams.drop_front(streams.size() / 2))
       stream->moveBefore(&body, body.end());

@@ -8,6 +8,7 @@ if(SKBUILD AND NOT RESHARD_RUNTIME)
 endif()
 
 add_subdirectory(plan)
+add_subdirectory(delta)
 if(NOT RESHARD_RUNTIME)
   return()
 endif()

@@ -117,6 +117,11 @@ LogicalResult PhaseOp::verify() {
           return roundOrder(a) < roundOrder(b);
         }))
       refuse("a phase lists streams and packs, then steps, then unpacks");
+    if (getBackground() &&
+        (!transitionOf(*this).isBackground() || getRounds().value_or(1) != 1 ||
+         getPipelined() || !getOps<StepOp>().empty()))
+      refuse("a `background` phase is in a `background` transition, and has "
+             "one round and no step");
   });
 }
 

@@ -34,8 +34,10 @@ template <typename Op> void verifyPlaces(Op op, int64_t bytes) {
   if (offsets.size() != 1 && offsets.size() != op.getRanks().size())
     refuse(offsets.size(), " staging offsets do not go with ",
            op.getRanks().size(), " ranks");
-  for (int64_t offset : offsets)
-    requireFit(op, offset, bytes);
+  // An image's size is in another op, so that is for the plan's validation.
+  if (!op->template getParentOfType<PhaseOp>().getBackground())
+    for (int64_t offset : offsets)
+      requireFit(op, offset, bytes);
 }
 
 /// Returns the stream, which has been verified.
@@ -55,6 +57,15 @@ template <typename Op> void verifyCollective(Op op, int64_t lanes) {
 }
 
 } // namespace
+
+LogicalResult HostBufferOp::verify() {
+  return diagnose(*this, [&] {
+    requireInWorld(*this, getRanks());
+    TransitionOp transition = transitionOf(*this);
+    if (!transition.isBackground() || transition.level() != Level::Rounds)
+      refuse("only a `background` transition at level rounds has host buffers");
+  });
+}
 
 LogicalResult PackOp::verify() {
   return diagnose(*this, [&] {

@@ -3,6 +3,7 @@
 #include "dialect/Quantities.h"
 #include "passes/check/Coverage.h"
 #include "passes/check/ForwardTrace.h"
+#include "passes/check/HostBuffers.h"
 #include "passes/check/MemoryModel.h"
 #include "passes/check/StagingTrace.h"
 #include "runtime/plan/Error.h"
@@ -13,10 +14,16 @@
 namespace reshard {
 namespace {
 
+std::vector<Id> relayedBy(const Plan &plan, const Phase &phase) {
+  if (phase.background)
+    return {};
+  return phase.pipelined ? traceForwards(plan, phase)
+                         : traceStaging(plan, phase).relayed;
+}
+
 void checkStaging(const Plan &plan) {
   for (const Phase &phase : plan.phases)
-    if ((phase.pipelined ? traceForwards(plan, phase)
-                         : traceStaging(plan, phase).relayed) != phase.relayed)
+    if (relayedBy(plan, phase) != phase.relayed)
       refuse("a phase does not list exactly the streams that it relays");
 }
 
@@ -105,16 +112,17 @@ void checkMemory(const Plan &plan) {
                   formatBytes(*memory.deviceLimit));
   if (peaks.pinnedPerHost > memory.hostLimit.value_or(INT64_MAX))
     refuse("a host pins ", formatBytes(peaks.pinnedPerHost),
-           ", over the limit of ", formatBytes(*memory.hostLimit));
+           ", over the limit of ", formatBytes(*memory.hostLimit),
+           waysToPinLess(plan, *memory.hostLimit));
 }
 
 } // namespace
 
 std::vector<Finding> findFaults(const Plan &plan) {
   std::vector<Finding> findings;
-  for (auto check :
-       {+[](const Plan &plan) { checkBuffers(plan.layouts); }, checkDeliveries,
-        checkLeftOut, checkBatches, checkStaging, checkMemory})
+  for (auto check : {+[](const Plan &plan) { checkBuffers(plan.layouts); },
+                     checkDeliveries, checkLeftOut, checkBatches, checkStaging,
+                     checkHostBuffers, checkMemory})
     try {
       check(plan);
     } catch (const Finding &finding) {

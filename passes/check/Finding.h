@@ -14,7 +14,7 @@ namespace reshard {
 using Site =
     std::variant<std::monostate, const Buffer *, const Piece *, const Move *,
                  const Stream *, const Places *, const Send *, const Forward *,
-                 const Collective *, const Action *>;
+                 const Collective *, const Action *, const HostBuffer *>;
 
 struct Note {
   Site site;

@@ -1,6 +1,7 @@
 #include "passes/check/MemoryModel.h"
 
 #include "dialect/Quantities.h"
+#include "passes/check/HostBuffers.h"
 #include "runtime/plan/Error.h"
 #include "runtime/plan/Inboxes.h"
 #include "runtime/plan/Overheads.h"
@@ -74,9 +75,9 @@ MemoryModel::MemoryModel(const Plan &plan)
     tables = tableBytes(plan);
   if (device ? device == TargetDevice::Cuda : plan.cluster.chosen)
     connections = connectionBytes(plan);
-  std::vector<int64_t> kept = keptBytes(plan);
+  std::vector<int64_t> kept = keptBytes(plan), images = hostBufferBytes(plan);
   for (Rank rank = 0; rank < layouts.worldSize; ++rank) {
-    everything[rank].pinned = kept[rank];
+    everything[rank].pinned = kept[rank] + images[rank];
     everything[rank][MemoryUse::Workspace] += arenas[rank];
     everything[rank][MemoryUse::Staging] = plan.slots * plan.slotBytes[rank];
     everything[rank][MemoryUse::Reserve] = plan.memory.reserve;

@@ -1,6 +1,7 @@
 #include "passes/cost/Simulator.h"
 
 #include "passes/check/MemoryModel.h"
+#include "passes/cost/Background.h"
 #include "passes/cost/Copies.h"
 #include "passes/cost/Wire.h"
 
@@ -15,7 +16,11 @@ constexpr double contextSwitchSeconds = 25e-6;
 constexpr double pollSecondsPerHost = 50e-6;
 
 double barrierSecondsOf(const Plan &plan) {
-  int64_t hosts = ceilDiv(plan.layouts.worldSize, plan.cluster.ranksPerHost);
+  // In a background plan the trainer meets by itself, as does each engine.
+  int64_t ranks = plan.mode == SyncMode::Blocking
+                      ? plan.layouts.worldSize
+                      : std::ssize(plan.layouts.train.ranks);
+  int64_t hosts = ceilDiv(ranks, plan.cluster.ranksPerHost);
   if (hosts == 1)
     return wakeSeconds;
   return 2 * wakeSeconds + static_cast<double>(hosts) * pollSecondsPerHost;
@@ -53,12 +58,16 @@ public:
   Replay(const Plan &plan, const WireCosts &wires, Circumstances circumstances)
       : plan(plan), wires(wires), circumstances(circumstances),
         drained(plan.slots) {
+    run.phases.resize(plan.phases.size());
     run.barrierSeconds = hostFree = unpackFree = barrierSecondsOf(plan);
   }
 
   SimulatedRun finish() && {
     for (phase = 0; phase < plan.phases.size(); ++phase)
-      addPhase(plan.phases[phase]);
+      if (!plan.phases[phase].background)
+        addPhase(plan.phases[phase]);
+    if (plan.mode != SyncMode::Blocking)
+      addBackground();
     run.seconds = unpackFree + run.barrierSeconds;
     for (auto [resource, seconds] : totals)
       run.bottleneck.keepSlower({seconds, resource, longest[resource].rank});
@@ -88,7 +97,7 @@ private:
       double &slotFree = drained[ticksDone % drained.size()];
       packFree = std::max({packFree, slotFree, hostFree});
       if (tick == 0) {
-        run.phases.push_back({packFree});
+        run.phases[phase].start = packFree;
         packFree = perform(SimulatedLane::Pack, packFree, copies.measure);
       }
       if (tick < current.rounds)
@@ -96,7 +105,34 @@ private:
       send(wire);
       slotFree = unpack(tick >= lagOf(current) ? copies.unpack : StageCost());
     }
-    run.phases.back().end = unpackFree;
+    run.phases[phase].end = unpackFree;
+  }
+
+  /// All is packed before anything travels, and has arrived before anything is
+  /// unpacked.
+  void addBackground() {
+    std::map<size_t, BackgroundCost> costs;
+    for (phase = 0; phase < plan.phases.size(); ++phase)
+      if (plan.phases[phase].background) {
+        costs[phase] = costOfBackground(plan, plan.phases[phase]);
+        run.phases[phase].start = unpackFree;
+      }
+    tick = 0;
+    auto performAll = [&](SimulatedLane lane, StageCost BackgroundCost::*part) {
+      for (const auto &[index, cost] : costs) {
+        phase = index;
+        run.phases[phase].end = unpackFree =
+            perform(lane, unpackFree, cost.*part);
+      }
+    };
+    performAll(SimulatedLane::Pack, &BackgroundCost::pack);
+    run.trainerStallSeconds = unpackFree += run.barrierSeconds;
+    performAll(SimulatedLane::Wire, &BackgroundCost::wire);
+    double arrived = unpackFree;
+    // An engine's ranks agree that they have a version, and on which.
+    unpackFree += 2 * run.barrierSeconds;
+    performAll(SimulatedLane::Unpack, &BackgroundCost::unpack);
+    run.enginePauseSeconds = unpackFree + run.barrierSeconds - arrived;
   }
 
   /// The host enqueues ahead of the device, unless rounds are short.

@@ -39,6 +39,10 @@ struct SimulatedRun {
   std::vector<PhaseTimes> phases;
   /// Those of the first `maxRecordedTicks` ticks.
   std::vector<SimulatedSpan> spans;
+  /// Of a background plan: how long `start` holds the trainer, and `commit` an
+  /// engine whose weights have arrived.
+  double trainerStallSeconds = 0;
+  double enginePauseSeconds = 0;
 };
 
 struct Simulation : SimulatedRun {

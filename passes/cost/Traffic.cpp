@@ -1,6 +1,7 @@
 #include "passes/cost/Traffic.h"
 
 #include "passes/check/StagingTrace.h"
+#include "passes/cost/Background.h"
 #include "runtime/plan/Slices.h"
 
 namespace reshard {
@@ -57,7 +58,12 @@ void forEachRingLink(const Plan &plan, const Collective &collective,
 Traffic measureTraffic(const Plan &plan) {
   Traffic traffic;
   for (const Phase &phase : plan.phases)
-    if (phase.pipelined)
+    if (phase.background)
+      forEachSupply(plan, phase, [&](Rank from, Rank to, int64_t bytes) {
+        traffic.matrix[{from, to}] += bytes;
+        traffic.bytesMoved += bytes;
+      });
+    else if (phase.pipelined)
       addForwards(plan, phase, traffic);
     else
       addPhase(plan, phase, traffic);

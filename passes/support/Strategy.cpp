@@ -7,6 +7,7 @@
 #include "passes/support/Routing.h"
 #include "passes/support/Topology.h"
 #include "runtime/plan/Channels.h"
+#include "runtime/plan/Validate.h"
 
 #include "mlir/IR/OwningOpRef.h"
 
@@ -205,10 +206,23 @@ private:
   Score bestScore;
 };
 
+/// The runtime routes a background plan's weights, so it has no strategy.
+void requireFitForBackground(TransitionOp transition) {
+  if (transition.getGather() || transition.isPipelined())
+    refuse("a background sync sends shard to shard, by its own route; leave "
+           "the strategy out");
+  std::map<Side, std::vector<Rank>> ranks;
+  for (MeshOp mesh : transition.getOps<MeshOp>())
+    ranks[mesh.getSide()] = mesh.getRanks().vec();
+  requireSeparate(ranks[Side::Train], ranks[Side::Rollout]);
+}
+
 } // namespace
 
 void chooseStrategy(TransitionOp transition) {
-  if (!transition.getPipelined() && !transition.getGather())
+  if (transition.isBackground())
+    requireFitForBackground(transition);
+  else if (!transition.getPipelined() && !transition.getGather())
     StrategySearch(transition).run();
 }
 

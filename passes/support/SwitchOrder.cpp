@@ -1,6 +1,7 @@
 #include "passes/support/SwitchOrder.h"
 
 #include "dialect/Quantities.h"
+#include "passes/check/HostBuffers.h"
 #include "passes/check/MemoryModel.h"
 #include "runtime/plan/Error.h"
 #include "runtime/plan/Overheads.h"
@@ -232,7 +233,8 @@ std::vector<Action> orderWithinLimits(const Plan &plan,
   if (leastPinned != INT64_MAX)
     refuse("the switch pins ", formatBytes(leastPinned),
            " on one host, over the limit of ", formatBytes(hostLimit),
-           "; the least that works is --host-memory ", leastPinned);
+           "; the least that works is --host-memory ", leastPinned,
+           waysToPinLess(plan, hostLimit));
 
   const Candidate &best =
       *std::ranges::min_element(allowed, {}, &Candidate::deviceBytes);

@@ -3,6 +3,16 @@ find_package(Threads REQUIRED)
 add_library(ReshardCore STATIC
   Executor.cpp
   Wait.cpp
+  background/Address.cpp
+  background/BackgroundSync.cpp
+  background/Fetcher.cpp
+  background/Image.cpp
+  background/Patcher.cpp
+  background/Protocol.cpp
+  background/Publisher.cpp
+  background/Server.cpp
+  background/Socket.cpp
+  background/Subscriber.cpp
   binding/Binding.cpp
   binding/CopyBuilder.cpp
   binding/IdleEnds.cpp
@@ -26,10 +36,12 @@ add_library(ReshardCore STATIC
   meeting/StoreClient.cpp
   meeting/SubsetPoll.cpp
   meeting/Watchdog.cpp
+  support/HostUsage.cpp
   support/Serialization.cpp
-  support/System.cpp)
+  support/System.cpp
+  support/Threads.cpp)
 target_include_directories(ReshardCore SYSTEM PRIVATE ${RESHARD_XXHASH_INCLUDE})
-target_link_libraries(ReshardCore PUBLIC ReshardPlan Threads::Threads)
+target_link_libraries(ReshardCore PUBLIC ReshardDelta Threads::Threads)
 # Transforms round after every operation, as torch does.
 target_compile_options(ReshardCore PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 

@@ -12,6 +12,8 @@
 
 namespace reshard {
 
+class ThreadPool;
+
 /// A queue of work, such as a CUDA stream. Work on one lane runs in order, and
 /// only events order one lane against another.
 enum class Lane : uint8_t { Pack, Wire, Unpack, Host };
@@ -95,6 +97,9 @@ public:
   virtual std::optional<int64_t> freeBytes() { return std::nullopt; }
   /// True for CUDA managed memory, which the driver moves as it sees fit.
   virtual bool isManaged(const std::byte * /*address*/) { return false; }
+
+  /// The threads of a device whose memory is the host's, and else null.
+  virtual ThreadPool *hostThreads() { return nullptr; }
 
   virtual std::unique_ptr<Program> prepare(CopyTable table) = 0;
   /// Enqueues a plain copy. Either end may be memory from allocateHost.

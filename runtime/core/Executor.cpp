@@ -1,5 +1,6 @@
 #include "runtime/core/Executor.h"
 
+#include "runtime/core/background/BackgroundSync.h"
 #include "runtime/core/execution/Replicas.h"
 #include "runtime/core/execution/Runner.h"
 #include "runtime/core/meeting/SubsetPoll.h"
@@ -9,6 +10,9 @@
 
 namespace reshard {
 namespace {
+
+constexpr const char *forked = "this executor belongs to the process that this "
+                               "one was forked from; call it there";
 
 void validateTimeout(double seconds) {
   if (!(seconds > 0))
@@ -83,6 +87,7 @@ class Executor::Impl {
 public:
   explicit Impl(BindOptions given);
   void bind(BindOptions given, Roles roles);
+  void bindInBackground(BindOptions given, Roles roles);
 
   enum class Progress : uint8_t { Idle, Prepared, Transferred };
   /// Takes a step of a run. If the step throws, the run is over.
@@ -91,6 +96,18 @@ public:
   void transfer();
   void finish();
   void audit();
+  void auditEngine();
+  /// Starts afresh, unless a run has written and is yet to finish.
+  void takeOptions(RunOptions given);
+  bool isBackgroundTrainer() const {
+    return background && background->isTrainer;
+  }
+  bool isBackgroundEngine() const {
+    return background && !background->isTrainer;
+  }
+  void requireBackground(const char *call) const;
+  void requireStarted(const char *call) const;
+  void awaitSent();
   /// Where weights leave during the transfer, the plan has room to verify only
   /// once they have.
   bool comparesReplicasFirst() const {
@@ -106,6 +123,8 @@ public:
   /// Both are empty in a process that has no part.
   std::optional<Binding> binding;
   std::optional<Runner> runner;
+  std::optional<BackgroundSync> background;
+  SyncMode mode = SyncMode::Blocking;
   std::optional<int64_t> version;
   bool intact = true;
   bool runsSubset = false;
@@ -139,7 +158,10 @@ Executor::Impl::Impl(BindOptions given) {
   takesVersions =
       !given.rollout || roles.has(given.rank, Side::Rollout) ||
       std::ranges::count(given.plan->layouts.rollout.ranks, given.rank) == 0;
-  if (hasRole(given, roles)) {
+  mode = given.plan->mode;
+  if (hasRole(given, roles) && mode != SyncMode::Blocking) {
+    bindInBackground(std::move(given), std::move(roles));
+  } else if (hasRole(given, roles)) {
     bind(std::move(given), std::move(roles));
   } else if (given.refusal) {
     throw mergeRefusals({{given.rank, *given.refusal}});
@@ -166,6 +188,13 @@ void Executor::Impl::bind(BindOptions given, Roles roles) {
   });
 }
 
+void Executor::Impl::bindInBackground(BindOptions given, Roles roles) {
+  background.emplace(given, roles);
+  std::optional<Error> refusal =
+      refusalOf([&] { bind(std::move(given), std::move(roles)); });
+  background->meet(refusal ? nullptr : &*binding, refusal);
+}
+
 void Executor::Impl::note(const char *name) {
   double seconds = secondsSince(std::exchange(lap, Clock::now()));
   stats.phases.emplace_back(name, seconds);
@@ -174,6 +203,14 @@ void Executor::Impl::note(const char *name) {
 
 void Executor::Impl::prepare() {
   stats = {};
+  if (isBackgroundEngine()) {
+    // A rank that refuses must not first wait for a version.
+    binding->coordinator->barrier.wait({.refusal = options.refusal});
+    Version held = background->claim();
+    options.version = held.label ? held.label : options.version;
+    options.verify |= held.verify;
+    note("receive");
+  }
   std::optional<Error> refusal = options.refusal;
   if (!refusal)
     refusal = refusalOf([&] { runner->prepare(options); });
@@ -191,10 +228,16 @@ void Executor::Impl::prepare() {
 }
 
 void Executor::Impl::transfer() {
-  intact = false;
-  version.reset();
+  if (isBackgroundTrainer()) {
+    background->open();
+  } else {
+    intact = false;
+    version.reset();
+  }
   transferStart = stats.seconds;
-  replayFailure = runner->transfer(options, verifier ? &*verifier : nullptr);
+  replayFailure = runner->transfer(
+      options, verifier ? &*verifier : nullptr,
+      background && !options.allocateAll ? background->patcher() : nullptr);
   // A failed replay ends the run before verifying would free this.
   binding->scratch.device.reset();
   note("transfer");
@@ -217,6 +260,38 @@ void Executor::Impl::finish() {
   stats.bytesSent = binding->schedule.bytesSent;
   stats.bytesReceived = binding->schedule.bytesReceived;
   stats.spans = runner->spans(transferStart);
+  if (isBackgroundTrainer()) {
+    background->publish(options.version, verifier.has_value(), /*audit=*/false);
+    background->isPending = true;
+  } else if (background) {
+    stats.bytesReceived = background->engine().bytesReceived();
+    background->finish(/*written=*/true);
+  }
+}
+
+void Executor::Impl::awaitSent() {
+  if (!isBackgroundTrainer())
+    return;
+  background->isPending = false;
+  lap = Clock::now();
+  background->trainer().awaitSent(stats);
+  note("send");
+}
+
+/// An engine audits against what the trainer has sent, and tells it the result.
+void Executor::Impl::auditEngine() {
+  background->ask({.audit = true});
+  VersionId id = background->claim().id;
+  std::optional<Error> verdict;
+  try {
+    audit();
+  } catch (const Refusal &refusal) {
+    verdict = refusal;
+  }
+  background->engine().report(id, verdict);
+  background->finish(/*written=*/false);
+  if (verdict)
+    throw Refusal(*verdict);
 }
 
 void Executor::Impl::audit() {
@@ -231,6 +306,12 @@ void Executor::Impl::audit() {
     });
   barrier.wait({.refusal = refusal});
   compareReplicas(*binding);
+  if (isBackgroundTrainer()) {
+    background->open();
+    barrier.wait({.refusal = runner->transfer(options, nullptr)});
+    background->publish(std::nullopt, /*verify=*/false, /*audit=*/true);
+    return barrier.announce(background->trainer().awaitVerdicts());
+  }
   std::set<std::string> changed;
   barrier.wait({.refusal = runner->rehearse(options, changed)});
   Verifier(*binding).audit(std::move(changed));
@@ -242,15 +323,47 @@ void Executor::Impl::advance(Progress from, void (Impl::*step)(), Progress to) {
         "the steps of a run are prepare, transfer and finish, in that order");
   progress = Progress::Idle;
   lap = Clock::now();
-  if (binding)
-    perform([&] { (this->*step)(); });
+  try {
+    if (binding)
+      perform([&] { (this->*step)(); });
+  } catch (...) {
+    if (background && getpid() == maker)
+      background->giveUp();
+    throw;
+  }
   progress = to;
+}
+
+void Executor::Impl::takeOptions(RunOptions given) {
+  if (progress == Progress::Transferred)
+    return;
+  progress = Progress::Idle;
+  options = std::move(given);
+  forEach(std::move(options.allocate), options.allocateAll);
+  forEach(std::move(options.offload), options.offloadAll);
+  if (isBackgroundEngine() && getpid() == maker)
+    background->ask({options.version});
+  if (isBackgroundTrainer() && background->isPending && getpid() == maker)
+    awaitSent();
+}
+
+void Executor::Impl::requireBackground(const char *call) const {
+  if (getpid() != maker)
+    refuse(forked);
+  if (mode == SyncMode::Blocking)
+    refuse(call, " needs a plan that is compiled with background=True or "
+                 "delta=True; with this one, call run");
+}
+
+void Executor::Impl::requireStarted(const char *call) const {
+  requireBackground(call);
+  if (background && !background->isPending)
+    refuse(call, " has no version to wait for; call start first");
 }
 
 void Executor::Impl::perform(const std::function<void()> &action) try {
   if (getpid() != maker)
-    refuse("this executor belongs to the process that this one was forked "
-           "from; call it there");
+    refuse(forked);
   binding->collectively(action);
 } catch (Error &error) {
   error.weightsIntact = intact;
@@ -274,13 +387,7 @@ RunStats Executor::run(const RunOptions &options) {
 }
 
 void Executor::prepare(RunOptions options) {
-  forEach(std::move(options.allocate), options.allocateAll);
-  forEach(std::move(options.offload), options.offloadAll);
-  // A run that has written nothing may be dropped for a new one.
-  if (impl->progress != Impl::Progress::Transferred) {
-    impl->progress = Impl::Progress::Idle;
-    impl->options = std::move(options);
-  }
+  impl->takeOptions(std::move(options));
   impl->advance(Impl::Progress::Idle, &Impl::prepare, Impl::Progress::Prepared);
 }
 
@@ -292,15 +399,44 @@ void Executor::transfer() {
 RunStats Executor::finish() {
   impl->advance(Impl::Progress::Transferred, &Impl::finish,
                 Impl::Progress::Idle);
+  impl->awaitSent();
   return std::move(impl->stats);
 }
 
-void Executor::audit(const RunOptions &options) {
-  if (impl->progress != Impl::Progress::Transferred) {
-    impl->progress = Impl::Progress::Idle;
-    impl->options = {.stream = options.stream, .refusal = options.refusal};
+void Executor::start(RunOptions options) {
+  impl->requireBackground("start");
+  if (impl->isBackgroundEngine())
+    return impl->takeOptions(std::move(options));
+  prepare(std::move(options));
+  transfer();
+  impl->advance(Impl::Progress::Transferred, &Impl::finish,
+                Impl::Progress::Idle);
+}
+
+bool Executor::ready() {
+  impl->requireStarted("ready");
+  return !impl->background || impl->background->ready();
+}
+
+RunStats Executor::commit(const RunOptions &options) {
+  impl->requireStarted("commit");
+  if (!impl->isBackgroundEngine()) {
+    impl->awaitSent();
+    return std::move(impl->stats);
   }
-  impl->advance(Impl::Progress::Idle, &Impl::audit, Impl::Progress::Idle);
+  impl->options.stream = options.stream;
+  if (options.refusal)
+    impl->options.refusal = options.refusal;
+  impl->advance(Impl::Progress::Idle, &Impl::prepare, Impl::Progress::Prepared);
+  transfer();
+  return finish();
+}
+
+void Executor::audit(const RunOptions &options) {
+  impl->takeOptions({.stream = options.stream, .refusal = options.refusal});
+  impl->advance(Impl::Progress::Idle,
+                impl->isBackgroundEngine() ? &Impl::auditEngine : &Impl::audit,
+                Impl::Progress::Idle);
 }
 
 Binding *Executor::binding() const {
@@ -321,12 +457,24 @@ void Executor::agree(const std::optional<Error> &refusal) {
     throw Error(*refusal);
 }
 
+bool Executor::hasFailed() const {
+  return impl->binding && impl->binding->failure;
+}
+
+std::vector<Rank> Executor::disconnected() const {
+  return impl->isBackgroundTrainer()
+             ? impl->background->trainer().disconnected()
+             : std::vector<Rank>();
+}
+
 bool Executor::runsSubset() const { return impl->runsSubset; }
 
 void Executor::setTimeout(double seconds) {
   validateTimeout(seconds);
   if (impl->binding)
     impl->binding->coordinator->setTimeout(seconds);
+  if (impl->background)
+    impl->background->setTimeout(seconds);
 }
 
 bool Executor::holds(Side side) const {

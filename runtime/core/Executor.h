@@ -17,6 +17,17 @@ struct SubsetPlan {
   uint64_t checksum = 0;
 };
 
+/// What only a background plan needs.
+struct BackgroundOptions {
+  /// The ranks of this process's engine, which commit together. By default,
+  /// those with its place on the rollout's `replicas` axis.
+  std::vector<Rank> engine;
+  /// This host's address on the way to the others. Unless it is loopback, the
+  /// interface that $GLOO_SOCKET_IFNAME or $NCCL_SOCKET_IFNAME names comes
+  /// first. With none of those, the host's name is looked up.
+  std::string address;
+};
+
 struct BindOptions {
   std::shared_ptr<const Plan> plan;
   /// planChecksum of the plan's bytes.
@@ -58,6 +69,7 @@ struct BindOptions {
   /// For just `replicas`. It takes the place of `plan` if all processes have
   /// it.
   SubsetPlan subset;
+  BackgroundOptions background;
 };
 
 struct RunOptions {
@@ -97,13 +109,16 @@ struct RoundSpan {
 struct RunStats {
   double seconds = 0;
   /// Payload that this process's sides gave to and took from other ranks. What
-  /// a rank only relays does not count.
+  /// a rank only relays does not count. With deltas, these are encoded bytes.
   int64_t bytesSent = 0;
   int64_t bytesReceived = 0;
   /// Seconds in `prepare`, `wait` (for peers to arrive), `transfer`, `finish`
   /// (for peers to be done) and, if asked for, `verify`.
   std::vector<std::pair<std::string, double>> phases;
   std::vector<RoundSpan> spans;
+  /// On a background plan's trainer: the ranks that this one has stopped
+  /// waiting for, since they are dead, silent or behind.
+  std::vector<Rank> missed;
 };
 
 /// One thread at a time calls an executor. Failures are thrown as Error; what
@@ -130,6 +145,22 @@ public:
   /// Collective. Waits for the peers, verifies if asked to, and sets `version`.
   RunStats finish();
 
+  /// A background plan's `run`, in two steps. For such a plan, "collective"
+  /// means over the trainer's ranks, or over those of one engine.
+  ///
+  /// On the trainer this is collective, and returns once the shards are copied
+  /// out; it first commits an earlier version that is still pending. On an
+  /// engine it only says which version to wait for, or without one the next,
+  /// and takes the place of an earlier call.
+  void start(RunOptions options = {});
+  /// Whether `commit` has no more to wait for from the other side. It never
+  /// blocks.
+  bool ready();
+  /// The trainer waits until the version is sent. On an engine it is
+  /// collective: it waits until all ranks have the whole version, and then
+  /// writes it. Of `options` it takes the stream and the refusal.
+  RunStats commit(const RunOptions &options = {});
+
   /// Collective. Writes nothing, and throws a mismatch that names each of the
   /// rollout's tensors that a run would change. Of `options` it takes the
   /// stream and the refusal.
@@ -137,6 +168,12 @@ public:
 
   /// A barrier over all processes. If any passes a refusal, all throw it.
   void agree(const std::optional<Error> &refusal = std::nullopt);
+
+  /// Whether a failure has left it unusable.
+  bool hasFailed() const;
+  /// On a background plan's trainer: the ranks that take from this one, and
+  /// whose connections have ended.
+  std::vector<Rank> disconnected() const;
 
   /// Whether BindOptions::subset has taken the place of the plan.
   bool runsSubset() const;

@@ -6,6 +6,5 @@ add_library(ReshardCpu STATIC
   Rows.cpp
   RowsAvx2.cpp
   SmallCopies.cpp
-  Threads.cpp
   Tile.cpp)
 target_link_libraries(ReshardCpu PUBLIC ReshardCore)

@@ -4,7 +4,7 @@
 #define RESHARD_RUNTIME_CPU_CPUDEVICE_H
 
 #include "runtime/core/Device.h"
-#include "runtime/cpu/Threads.h"
+#include "runtime/core/support/Threads.h"
 
 namespace reshard {
 
@@ -22,6 +22,7 @@ public:
   std::unique_ptr<Memory> allocateHost(int64_t bytes) override;
   bool isMapped(const std::byte *address, int64_t bytes) override;
   int64_t mappingSpan() const override { return INT64_MAX; }
+  ThreadPool *hostThreads() override { return &pool; }
 
   std::unique_ptr<Program> prepare(CopyTable table) override;
   void copy(Lane lane, std::byte *target, const std::byte *source,

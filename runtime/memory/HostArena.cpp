@@ -1,6 +1,6 @@
 #include "runtime/memory/HostArena.h"
 
-#include "runtime/memory/HostUsage.h"
+#include "runtime/core/support/HostUsage.h"
 
 namespace reshard {
 

@@ -15,6 +15,7 @@ add_library(ReshardPlan STATIC
   Encode.cpp
   Encoding.cpp
   Files.cpp
+  Images.cpp
   Inboxes.cpp
   Kept.cpp
   Layouts.cpp

@@ -69,6 +69,9 @@ class Decoder {
     return {{read(&box->layers()), read(&box->experts()), read(&box->rows()),
              read(&box->cols())}};
   }
+  static HostBuffer read(const fb::HostBuffer *buffer) {
+    return {buffer->ranks(), buffer->image(), buffer->spare()};
+  }
   static Move read(const fb::Move *move) {
     return {move->source(), move->target(), read(&move->box()),
             enumerator(move->wire(), lastDType)};
@@ -294,7 +297,8 @@ class Decoder {
                   .waits = phase->waits(),
                   .measures = all(phase->measures()),
                   .relayed = all(phase->relayed()),
-                  .pipelined = phase->pipelined()};
+                  .pipelined = phase->pipelined(),
+                  .background = phase->background()};
     if (result.partOf) {
       readPart(phase, decoded);
     } else {
@@ -313,6 +317,9 @@ public:
               plan->slots(),         all(plan->slot_bytes()),
               all(plan->groups())};
     result.partOf = rank;
+    result.mode = enumerator(plan->mode(), SyncMode::Delta);
+    if (plan->host_buffers())
+      result.hostBuffers = all(plan->host_buffers());
     const RankSets &sets = result.layouts.rankSets;
     for (Id id = 0; rank && id < sets.size(); ++id)
       hasRank.push_back(contains(sets[id], *rank));

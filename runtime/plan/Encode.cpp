@@ -24,6 +24,9 @@ fb::Padding flatten(const Padding &padding) {
 fb::TrainState flatten(const TrainState &state) {
   return {state.bytes, code(state.kind), state.ranks};
 }
+fb::HostBuffer flatten(const HostBuffer &buffer) {
+  return {buffer.image, buffer.spare, buffer.ranks};
+}
 fb::Collective flatten(const Collective &collective) {
   return {collective.offset, collective.bytes, code(collective.kind),
           collective.group, collective.root};
@@ -195,7 +198,7 @@ class Encoder {
     auto steps = tables(phase.steps);
     auto relayed = out.CreateVector(phase.relayed);
     return fb::CreatePhase(out, phase.rounds, phase.waits, measures, streams,
-                           steps, relayed, phase.pipelined);
+                           steps, relayed, phase.pipelined, phase.background);
   }
 
   flatbuffers::FlatBufferBuilder out;
@@ -208,8 +211,12 @@ public:
     auto slotBytes = out.CreateVector(plan.slotBytes);
     auto groups = out.CreateVector(plan.groups);
     auto phases = tables(plan.phases);
+    Offset<flatbuffers::Vector<const fb::HostBuffer *>> hostBuffers;
+    if (!plan.hostBuffers.empty())
+      hostBuffers = structs(plan.hostBuffers);
     out.Finish(fb::CreatePlan(out, layouts, cluster, memory, plan.stagingLimit,
-                              plan.slots, slotBytes, groups, phases));
+                              plan.slots, slotBytes, groups, phases,
+                              code(plan.mode), hostBuffers));
     return {reinterpret_cast<const char *>(out.GetBufferPointer()),
             out.GetSize()};
   }

@@ -122,6 +122,27 @@ struct Phase {
   bool pipelined = false;
   /// In a rank's part of a plan: the buffers that the streams left out write.
   std::vector<Id> otherTargets;
+  /// It has one round and no steps. Each stream is packed whole into its
+  /// origin's image, and unpacked from its takers'; see Images.h.
+  bool background = false;
+};
+
+enum class SyncMode : uint8_t {
+  /// Both sides stand still while the weights travel.
+  Blocking,
+  /// Only background phases write the rollout, whose ranks are not the
+  /// trainer's. The other phases stay among the trainer's ranks.
+  Background,
+  /// The same, and only what has changed travels.
+  Delta,
+};
+
+/// The pinned memory that each of some ranks keeps for background phases.
+struct HostBuffer {
+  Id ranks = noId;
+  /// In bytes. See spareBytes for the second.
+  int64_t image = 0;
+  int64_t spare = 0;
 };
 
 /// Who owns the rollout's weights between rollouts.
@@ -207,6 +228,8 @@ struct Plan {
   /// Set if this is only one rank's part. It has the messages that the rank
   /// sends or gets, and the streams that it does not handle have no moves.
   std::optional<Rank> partOf;
+  SyncMode mode = SyncMode::Blocking;
+  std::vector<HostBuffer> hostBuffers;
 };
 
 } // namespace reshard

@@ -10,7 +10,7 @@
 namespace reshard {
 
 /// Of plans and of IR. Every earlier version is read too.
-inline constexpr uint32_t planFormatVersion = 3;
+inline constexpr uint32_t planFormatVersion = 4;
 
 /// Equal plans give equal bytes.
 std::string serializePlan(const Plan &plan);

@@ -25,6 +25,8 @@ void validate(const Buffer &buffer);
 void validate(const Box &box, const Tensor &tensor);
 void validate(const Piece &piece, const Tensor &tensor, const Buffer &buffer);
 void validate(const Cluster &cluster);
+/// For a background plan, given the ranks of each side in any order.
+void requireSeparate(std::vector<Rank> train, Ranks rollout);
 
 /// Throws an input error unless every index is in range, every box lies in its
 /// tensor and every piece in its buffer.

@@ -16,14 +16,48 @@ void validateSize(int64_t bytes, const char *what) {
     refuse(what, " must be from 0 to ", maxBytes, " bytes, not ", bytes);
 }
 
+std::vector<int64_t> imageBytes(const Plan &plan) {
+  std::vector<int64_t> bytes(plan.layouts.worldSize, maxBytes);
+  for (const HostBuffer &buffer : plan.hostBuffers)
+    for (Rank rank : plan.layouts.rankSets[buffer.ranks])
+      bytes[rank] = std::min(bytes[rank], buffer.image);
+  std::ranges::replace(bytes, maxBytes, 0);
+  return bytes;
+}
+
+/// The memory in which windows lie: each rank's staging slot, or its image.
+struct Space {
+  Space(const RankSets &sets, std::vector<int64_t> bytes, const char *kind,
+        const char *name)
+      : byRank(std::move(bytes)), least(sets.size(), maxBytes), kind(kind),
+        name(name) {
+    for (Id id = 0; id < sets.size(); ++id)
+      for (Rank rank : sets[id])
+        least[id] = std::min(least[id], byRank[rank]);
+  }
+
+  void validateFit(int64_t offset, int64_t bytes, int64_t size) const {
+    if (offset < 0 || offset % streamAlignment != 0 || offset > size - bytes)
+      refuse(bytes, " bytes at ", kind, " offset ", offset,
+             " must start on a multiple of ", streamAlignment, " and fit ",
+             name, " of ", size);
+  }
+
+  std::vector<int64_t> byRank;
+  /// The smallest among the ranks of each set.
+  std::vector<int64_t> least;
+  const char *kind;
+  const char *name;
+};
+
 class PhaseValidator {
 public:
   explicit PhaseValidator(const Plan &plan)
       : plan(plan), layouts(plan.layouts), sets(layouts.rankSets),
-        leastSlot(sets.size(), maxBytes) {
-    for (Id id = 0; id < sets.size(); ++id)
-      for (Rank rank : sets[id])
-        leastSlot[id] = std::min(leastSlot[id], plan.slotBytes[rank]);
+        slots(sets, plan.slotBytes, "staging", "a slot"),
+        images(sets, imageBytes(plan), "image", "an image"),
+        trainers(layouts.train.ranks) {
+    makeSet(trainers);
   }
 
   void validate(const Phase &phase) {
@@ -37,7 +71,12 @@ public:
     }
     for (const Stream &stream : phase.streams)
       if (!plan.partOf || !stream.moves.empty() || stream.window != 0)
-        validate(stream, phase.rounds);
+        validate(stream, phase);
+    if (phase.background &&
+        (plan.mode == SyncMode::Blocking || phase.rounds != 1 ||
+         phase.pipelined || !phase.steps.empty() || !phase.measures.empty()))
+      refuse("a background phase needs a background plan, and has one round "
+             "and nothing but streams");
     for (Id id : phase.relayed)
       validateId(id, phase.streams.size(), "stream");
     if (phase.pipelined && plan.slots < usualSlots)
@@ -56,19 +95,13 @@ public:
   }
 
 private:
-  static void validateFit(int64_t offset, int64_t bytes, int64_t slot) {
-    if (offset < 0 || offset % streamAlignment != 0 || offset > slot - bytes)
-      refuse(bytes, " bytes at staging offset ", offset, " must start on a ",
-             "multiple of ", streamAlignment, " and fit a slot of ", slot);
-  }
-
   static void validateLength(int64_t bytes) {
     if (bytes <= 0 || bytes > maxBytes || bytes % streamAlignment != 0)
       refuse("a transfer of ", bytes, " bytes must be a positive multiple of ",
              streamAlignment);
   }
 
-  void validate(const Places &places, int64_t bytes) {
+  void validate(const Places &places, int64_t bytes, const Space &space) {
     validateId(places.ranks, sets.size(), "rank set");
     Ranks ranks = sets[places.ranks];
     if (ranks.empty() ||
@@ -76,9 +109,10 @@ private:
       refuse(places.offsets.size(), " staging offsets do not go with ",
              ranks.size(), " ranks");
     if (places.offsets.size() == 1)
-      return validateFit(places.offsets[0], bytes, leastSlot[places.ranks]);
+      return space.validateFit(places.offsets[0], bytes,
+                               space.least[places.ranks]);
     for (size_t i = 0; i < ranks.size(); ++i)
-      validateFit(places.offsets[i], bytes, plan.slotBytes[ranks[i]]);
+      space.validateFit(places.offsets[i], bytes, space.byRank[ranks[i]]);
   }
 
   void validateTypes(const Move &move, const Piece &source,
@@ -118,22 +152,39 @@ private:
                formatRanks(sets[piece->ranks]));
   }
 
-  void validate(const Stream &stream, int64_t rounds) {
+  /// Of a background plan.
+  void validateEnds(const Stream &stream, bool background) {
+    Ranks origins = sets[stream.pack.ranks];
+    if (!contains(trainers, origins.front()) ||
+        (background && origins.size() != 1))
+      refuse("in a background plan, a stream starts on one of the trainer's "
+             "ranks, not on ",
+             formatRanks(origins));
+    for (const Move &move : stream.moves)
+      if (background !=
+          (layouts.bufferOf(layouts.pieces[move.target]).side == Side::Rollout))
+        refuse("in a background plan, the background phases write the rollout, "
+               "and the others the workspace");
+  }
+
+  void validate(const Stream &stream, const Phase &phase) {
     validateLength(stream.window);
-    validate(stream.pack, stream.window);
-    validate(stream.unpack, stream.window);
+    for (const Places *places : {&stream.pack, &stream.unpack})
+      validate(*places, stream.window, phase.background ? images : slots);
     int64_t bytes = 0;
     for (const Move &move : stream.moves) {
       validate(move, stream);
       bytes += streamBytes({&move, 1});
       validateSize(bytes, "a stream");
     }
-    if (bytes == 0 || ceilDiv(bytes, stream.window) > rounds)
-      refuse("a stream of ", bytes, " bytes does not go with ", rounds,
+    if (bytes == 0 || ceilDiv(bytes, stream.window) > phase.rounds)
+      refuse("a stream of ", bytes, " bytes does not go with ", phase.rounds,
              " rounds of ", stream.window);
     if (sets[stream.pack.ranks].size() > 1 &&
         stream.pack.ranks != stream.unpack.ranks)
       refuse("a stream packed on several ranks must unpack on the same ones");
+    if (plan.mode != SyncMode::Blocking)
+      validateEnds(stream, phase.background);
   }
 
   void validate(const Send &send, const Phase &phase) {
@@ -141,8 +192,8 @@ private:
     validateId(send.from, plan.slotBytes.size(), "rank");
     int64_t window = phase.streams[send.stream].window;
     validateLength(window);
-    validateFit(send.offset, window, plan.slotBytes[send.from]);
-    validate(send.to, window);
+    slots.validateFit(send.offset, window, plan.slotBytes[send.from]);
+    validate(send.to, window, slots);
     if (contains(sets[send.to.ranks], send.from))
       refuse("rank ", send.from, " sends to itself");
   }
@@ -150,8 +201,9 @@ private:
   void validate(const Forward &forward) {
     validateId(forward.from, plan.slotBytes.size(), "rank");
     validateLength(forward.bytes);
-    validateFit(forward.offset, forward.bytes, plan.slotBytes[forward.from]);
-    validate(forward.to, forward.bytes);
+    slots.validateFit(forward.offset, forward.bytes,
+                      plan.slotBytes[forward.from]);
+    validate(forward.to, forward.bytes, slots);
   }
 
   void validate(const Collective &collective) {
@@ -160,8 +212,9 @@ private:
     bool gathers = collective.kind == CollectiveKind::AllGather;
     int64_t lanes = gathers ? std::ssize(sets[group]) : 1;
     validateLength(collective.bytes);
-    validateFit(collective.offset, collective.bytes, maxBytes / lanes);
-    validateFit(collective.offset, collective.bytes * lanes, leastSlot[group]);
+    slots.validateFit(collective.offset, collective.bytes, maxBytes / lanes);
+    slots.validateFit(collective.offset, collective.bytes * lanes,
+                      slots.least[group]);
     if (!gathers && !contains(sets[group], collective.root))
       refuse("root ", collective.root, " of a broadcast is not among ranks ",
              formatRanks(sets[group]));
@@ -170,11 +223,42 @@ private:
   const Plan &plan;
   const Layouts &layouts;
   const RankSets &sets;
-  /// The smallest slot among the ranks of each set.
-  std::vector<int64_t> leastSlot;
+  Space slots;
+  Space images;
+  std::vector<Rank> trainers;
 };
 
+void validateBackground(const Plan &plan) {
+  if (plan.mode == SyncMode::Blocking) {
+    if (!plan.hostBuffers.empty())
+      refuse("only a background plan has host buffers");
+    return;
+  }
+  requireSeparate(plan.layouts.train.ranks, plan.layouts.rollout.ranks);
+  for (Rank rank : plan.layouts.rollout.ranks)
+    if (plan.slotBytes[rank] > 0)
+      refuse("in a background plan, engines have no staging, but rank ", rank,
+             " has some");
+  for (const HostBuffer &buffer : plan.hostBuffers) {
+    validateId(buffer.ranks, plan.layouts.rankSets.size(), "rank set");
+    for (int64_t bytes : {buffer.image, buffer.spare})
+      if (bytes < 0 || bytes > maxBytes / maxRanks)
+        refuse("a host buffer cannot have ", bytes, " bytes");
+  }
+}
+
 } // namespace
+
+void requireSeparate(std::vector<Rank> train, Ranks rollout) {
+  makeSet(train);
+  for (Rank rank : rollout)
+    if (contains(train, rank))
+      refuse("a background sync needs the engines on ranks of their own, but "
+             "rank ",
+             rank,
+             " has both sides; use placement separate, or a "
+             "blocking sync");
+}
 
 void validate(const Cluster &cluster) {
   for (auto [count, name] : {std::pair(cluster.ranksPerHost, "ranks_per_host"),
@@ -221,6 +305,7 @@ void validate(const Plan &plan) {
     if (plan.layouts.rankSets[group].size() < 2)
       refuse("a collective needs at least two ranks");
   }
+  validateBackground(plan);
   PhaseValidator validator(plan);
   for (const Phase &phase : plan.phases)
     validator.validate(phase);

@@ -11,7 +11,7 @@ function(reshard_ask_python result python)
   set(${result} "${answer}" PARENT_SCOPE)
 endfunction()
 
-set(parts ReshardPlan ReshardCore ReshardCpu ReshardCuda ReshardMemory ReshardSwitch)
+set(parts ReshardPlan ReshardDelta ReshardCore ReshardCpu ReshardCuda ReshardMemory ReshardSwitch)
 file(CONFIGURE OUTPUT Empty.cpp CONTENT "")
 add_library(ReshardShared SHARED ${CMAKE_CURRENT_BINARY_DIR}/Empty.cpp)
 list(TRANSFORM parts REPLACE ".+" "$<TARGET_FILE:\\0>" OUTPUT_VARIABLE archives)

@@ -80,6 +80,10 @@ public:
   RunStats run(RunOptions options) override {
     return executor.run(std::move(options));
   }
+  void start(RunOptions options) override {
+    executor.start(std::move(options));
+  }
+  RunStats commit() override { return executor.commit(); }
   void audit(RunOptions options) override {
     executor.audit(std::move(options));
   }
@@ -130,7 +134,8 @@ public:
             .replay = takingTensors(std::move(options.replay)),
             .rehearse = takingTensors(std::move(options.rehearse)),
             .device = device,
-            .subset = std::move(options.subset)});
+            .subset = std::move(options.subset),
+            .background = std::move(options.background)});
   }
 
   std::vector<Found> findStorages(const StateHandles &tensors) const override {

@@ -55,6 +55,7 @@ struct Options {
   /// The index of TorchOptions::device, or -1.
   int deviceIndex = -1;
   SubsetPlan subset;
+  BackgroundOptions background;
 };
 
 /// A TorchExecutor.
@@ -65,6 +66,8 @@ public:
   virtual Executor &core() = 0;
   virtual Switch &switcher() = 0;
   virtual RunStats run(RunOptions options) = 0;
+  virtual void start(RunOptions options) = 0;
+  virtual RunStats commit() = 0;
   virtual void audit(RunOptions options) = 0;
   virtual void replace(Side side, std::span<const TensorHandle> tensors) = 0;
   virtual void close() = 0;

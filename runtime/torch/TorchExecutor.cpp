@@ -72,7 +72,8 @@ void TorchExecutor::bind(uint64_t checksum, TorchOptions options) {
       .refresh = std::move(options.refresh),
       .replay = takingInboxes(std::move(options.replay), device()),
       .rehearse = takingInboxes(std::move(options.rehearse), device()),
-      .subset = options.subset};
+      .subset = options.subset,
+      .background = std::move(options.background)};
   // Even a rank that refuses must say which sides it stands for.
   if (options.train)
     binding.train.emplace();
@@ -129,6 +130,17 @@ std::span<at::Tensor> TorchExecutor::tensors(Side side) {
 RunStats TorchExecutor::run(RunOptions options) {
   options.stream = currentStream(device());
   RunStats stats = core().run(options);
+  rolloutSwitch->afterUpdate();
+  return stats;
+}
+
+void TorchExecutor::start(RunOptions options) {
+  options.stream = currentStream(device());
+  core().start(std::move(options));
+}
+
+RunStats TorchExecutor::commit() {
+  RunStats stats = core().commit({.stream = currentStream(device())});
   rolloutSwitch->afterUpdate();
   return stats;
 }

@@ -69,6 +69,7 @@ struct TorchOptions {
   std::optional<c10::Device> device;
   /// As in BindOptions.
   SubsetPlan subset;
+  BackgroundOptions background;
 };
 
 /// An Executor whose back end follows from the tensors' device.
@@ -87,6 +88,11 @@ public:
   /// stream, bumps the version counters of the rollout's tensors, and calls
   /// Hooks::afterUpdate.
   RunStats run(RunOptions options = {});
+
+  /// `run` in two steps, for a background plan; see Executor::start. Between
+  /// them, `core().ready()` says whether the second would wait.
+  void start(RunOptions options = {});
+  RunStats commit();
 
   /// Collective. See Executor::audit.
   void audit(RunOptions options = {});

@@ -1,4 +1,4 @@
-#include "runtime/memory/HostUsage.h"
+#include "runtime/core/support/HostUsage.h"
 
 #include <gtest/gtest.h>
 

@@ -1,6 +1,7 @@
 // `reshard compile`.
 
 #include "dialect/Quantities.h"
+#include "passes/check/HostBuffers.h"
 #include "passes/check/MemoryModel.h"
 #include "runtime/plan/Files.h"
 #include "runtime/plan/PlanFile.h"
@@ -76,7 +77,9 @@ void warnIfTooLarge(const Plan &plan) {
     warn(concat("the plan does not fit ", cluster.name, ", which has ",
                 formatBytes(cluster.hostMemory), " a host: it pins ",
                 formatBytes(peaks.pinnedPerHost),
-                "; offload less, or use more hosts"));
+                plan.mode == SyncMode::Blocking
+                    ? "; offload less, or use more hosts"
+                    : waysToPinLess(plan, cluster.hostMemory)));
 }
 
 /// The number of indices that any of the ranges has.

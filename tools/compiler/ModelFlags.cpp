@@ -70,7 +70,11 @@ ModelFlags::ModelFlags(cl::SubCommand &command)
                "Send only overlaps (the default), or gather whole tensors"),
       disable(command, "disable", "list",
               "Optimisations to turn off: any of "
-              "balance,relay,collectives,merge,pipeline") {}
+              "balance,relay,collectives,merge,pipeline"),
+      background(command, "background",
+                 "Sync through host memory, while both sides work"),
+      delta(command, "delta",
+            "Send only what has changed; implies --background") {}
 
 ImportRequest ModelFlags::request(const std::string &rollout) const {
   if (!train.given())
@@ -122,6 +126,15 @@ CompileOptions ModelFlags::options(CompileOptions defaults) const {
   constexpr std::string_view strategies[] = {"overlap", "gather"};
   if (auto index = strategy.choice(strategies))
     options.gather = *index == 1;
+  // Either may be given as false, to take it from a plan that has it.
+  if (delta.getNumOccurrences() > 0 || background.getNumOccurrences() > 0) {
+    bool stays =
+        background.getNumOccurrences() == 0 &&
+        options.mode.value_or(SyncMode::Blocking) != SyncMode::Blocking;
+    options.mode = delta                 ? SyncMode::Delta
+                   : background || stays ? SyncMode::Background
+                                         : SyncMode::Blocking;
+  }
   return options;
 }
 

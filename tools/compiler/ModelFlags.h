@@ -36,6 +36,8 @@ private:
   TextFlag trainState;
   TextFlag strategy;
   TextFlag disable;
+  Switch background;
+  Switch delta;
 };
 
 } // namespace reshard::cli

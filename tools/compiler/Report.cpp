@@ -4,6 +4,7 @@
 #include "dialect/Quantities.h"
 #include "passes/Compiler.h"
 #include "passes/check/Checker.h"
+#include "passes/check/HostBuffers.h"
 #include "runtime/plan/Error.h"
 #include "runtime/plan/Mesh.h"
 #include "runtime/plan/Pipelining.h"
@@ -40,15 +41,23 @@ std::vector<ScheduledTensor> scheduledTensors(const Plan &plan) {
   return tensors;
 }
 
-std::optional<double> simulateGather(const Plan &plan) {
+std::optional<double> simulateBlocking(const Plan &plan, bool gather) {
   try {
     return simulateRun(
         compileUnchecked(plan.layouts, {.staging = plan.stagingLimit,
                                         .cluster = plan.cluster,
-                                        .gather = true}));
+                                        .gather = gather}));
   } catch (const Error &) {
     return std::nullopt;
   }
+}
+
+int64_t mostHostBytes(const Plan &plan, const Mesh &side) {
+  std::vector<int64_t> byRank = hostBufferBytes(plan);
+  int64_t most = 0;
+  for (Rank rank : side.ranks)
+    most = std::max(most, byRank[rank]);
+  return most;
 }
 
 std::string ratio(double value, double reference) {
@@ -106,13 +115,33 @@ private:
                     << "\n";
     row("  pinned") << formatBytes(report.memory.pinnedPerRank) << " a rank, "
                     << formatBytes(report.memory.pinnedPerHost) << " a host\n";
+    if (plan.mode != SyncMode::Blocking)
+      row("  buffers") << formatBytes(mostHostBytes(plan, plan.layouts.train))
+                       << " on a trainer's rank, "
+                       << formatBytes(mostHostBytes(plan, plan.layouts.rollout))
+                       << " on an engine's\n";
+    if (report.memory.pinnedPerHost > report.hostLimit() &&
+        plan.mode != SyncMode::Blocking)
+      row("  instead") << waysToPinLess(plan, report.hostLimit()).substr(2)
+                       << "\n";
     row("  staging") << formatBytes(report.peakStaging()) << " of "
                      << formatBytes(plan.stagingLimit) << "\n";
   }
 
   void writeTime() {
     const Simulation &simulation = report.simulation;
-    row("Time") << formatSeconds(simulation.seconds) << " (simulated)\n";
+    row("Time") << formatSeconds(simulation.seconds) << " (simulated)"
+                << (plan.mode == SyncMode::Delta ? ", if all has changed" : "")
+                << "\n";
+    if (plan.mode != SyncMode::Blocking)
+      row("  stalls") << "the trainer "
+                      << formatSeconds(simulation.trainerStallSeconds)
+                      << " in start, an engine "
+                      << formatSeconds(simulation.enginePauseSeconds)
+                      << " in commit\n";
+    if (report.blockingSeconds)
+      row("  blocking") << formatSeconds(*report.blockingSeconds)
+                        << ", for which both sides would stall\n";
     row("  bound") << formatSeconds(report.bound.seconds) << ", "
                    << report.bound.cut << "; the plan takes "
                    << ratio(simulation.seconds, report.bound.seconds) << "\n";
@@ -218,7 +247,10 @@ Report::Report(const Plan &plan) : plan(plan) {
   tensors = scheduledTensors(plan);
   for (const Phase &phase : plan.phases)
     rounds += ticksOf(phase);
-  gatherSeconds = simulateGather(plan);
+  if (plan.mode == SyncMode::Blocking)
+    gatherSeconds = simulateBlocking(plan, /*gather=*/true);
+  else
+    blockingSeconds = simulateBlocking(plan, /*gather=*/false);
 }
 
 std::string describe(Action action) {
@@ -257,6 +289,8 @@ json::Object reportAsJson(const Report &report) {
   for (int use = 0; use < numMemoryUses; ++use)
     parts[std::string(memoryUseName(static_cast<MemoryUse>(use)))] =
         report.memory.device.device[use];
+  bool background = plan.mode != SyncMode::Blocking;
+  const Simulation &simulation = report.simulation;
   return json::Object{
       {"model", jsonText(plan.layouts.model)},
       {"train", jsonText(plan.layouts.train.label)},
@@ -286,6 +320,15 @@ json::Object reportAsJson(const Report &report) {
       {"estimated_seconds", report.simulation.seconds},
       {"split_seconds", report.simulation.splitSeconds},
       {"pipelined", isPipelined(plan)},
+      {"background", background},
+      {"delta", plan.mode == SyncMode::Delta},
+      {"trainer_host_buffer_bytes", mostHostBytes(plan, plan.layouts.train)},
+      {"engine_host_buffer_bytes", mostHostBytes(plan, plan.layouts.rollout)},
+      {"trainer_stall_seconds",
+       background ? simulation.trainerStallSeconds : simulation.seconds},
+      {"engine_pause_seconds",
+       background ? simulation.enginePauseSeconds : simulation.seconds},
+      {"blocking_seconds", report.blockingSeconds},
       {"enter_lower_bound_seconds", report.enterBound},
       {"enter_seconds", report.simulation.enterSeconds},
       {"exit_seconds", report.simulation.exitSeconds},

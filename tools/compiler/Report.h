@@ -50,6 +50,8 @@ struct Report {
   int64_t rounds = 0;
   /// The classic algorithm on the same layouts, if it is within the limits.
   std::optional<double> gatherSeconds;
+  /// For a background plan, the same of a blocking one.
+  std::optional<double> blockingSeconds;
 };
 
 /// Such as `offload optimizer`.

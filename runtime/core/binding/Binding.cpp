@@ -210,6 +210,12 @@ void Binding::prepareAlone(BindOptions &options) {
     pullPermit = device->allowPulls();
   if (owns && plan->slotBytes[rank] > 0)
     staging = device->allocateShared(plan->slots * plan->slotBytes[rank]);
+  if (plan->mode != SyncMode::Blocking)
+    image.emplace(*plan, rank, roles.owner(rank), *device);
+}
+
+void Binding::setImage(std::byte *address) {
+  program->setBase(imageBase, bases[imageBase] = address);
 }
 
 /// Sets the keys that others read after the next barrier.
@@ -369,6 +375,8 @@ void Binding::load() {
   program = device->prepare(std::move(schedule.table));
   for (int32_t base : {stagingBase, workspaceBase})
     program->setBase(base, bases[base]);
+  if (image)
+    setImage(image->data);
   if (rollout && plan->layouts.replayScratch)
     placeInboxes();
   if (!train || readers.empty())

@@ -4,6 +4,7 @@
 #define RESHARD_RUNTIME_CORE_BINDING_BINDING_H
 
 #include "runtime/core/Executor.h"
+#include "runtime/core/background/Image.h"
 #include "runtime/core/binding/KeptValues.h"
 #include "runtime/core/binding/Schedule.h"
 #include "runtime/core/meeting/Coordinator.h"
@@ -37,6 +38,9 @@ public:
   /// one still are.
   void requireTwins() const;
 
+  /// Where background phases pack or unpack from now on.
+  void setImage(std::byte *address);
+
   // In the order of their making: what comes later may refer to what is above.
   const std::shared_ptr<const Plan> plan;
   const Roles roles;
@@ -50,6 +54,8 @@ public:
   std::optional<KeptValues> kept;
   std::shared_ptr<void> pullPermit;
   std::unique_ptr<Memory> staging;
+  /// With a background plan.
+  std::optional<Image> image;
   std::optional<Coordinator> coordinator;
   bool pulls = false;
   std::vector<PhasePart> parts;

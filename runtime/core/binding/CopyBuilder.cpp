@@ -120,6 +120,18 @@ void cutSlice(const Layouts &layouts, const Slice &slice, Range window,
       });
 }
 
+std::vector<Fragment> cutSlices(const Layouts &layouts, SliceIterator &next,
+                                SliceIterator end, Range window) {
+  std::vector<Fragment> fragments;
+  for (; next != end && next->bytes.lo < window.hi; ++next) {
+    if (next->bytes.hi > window.lo)
+      cutSlice(layouts, *next, window, fragments);
+    if (next->bytes.hi > window.hi)
+      break;
+  }
+  return fragments;
+}
+
 Operand CopyBuilder::operandOf(const Piece &piece, const Box &box,
                                const TensorBases &tensors) const {
   const Buffer &buffer = layouts.bufferOf(piece);

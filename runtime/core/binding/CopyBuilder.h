@@ -21,7 +21,8 @@ struct TensorBases {
 
 inline constexpr int32_t stagingBase = 0;
 inline constexpr int32_t workspaceBase = 1;
-inline constexpr int32_t firstTensorBase = 2;
+inline constexpr int32_t imageBase = 2;
+inline constexpr int32_t firstTensorBase = 3;
 
 /// Where a rank's workspace buffers lie in one allocation.
 struct WorkspaceMap {
@@ -48,6 +49,12 @@ bool splitsExperts(const Layouts &layouts, const Move &move);
 /// Appends the fragments of the bytes of `slice` that lie in `window`.
 void cutSlice(const Layouts &layouts, const Slice &slice, Range window,
               std::vector<Fragment> &fragments);
+
+/// The fragments of a stream's slices in `window`. It moves `next` on to the
+/// first slice that a later window may have a part of.
+using SliceIterator = std::vector<Slice>::const_iterator;
+std::vector<Fragment> cutSlices(const Layouts &layouts, SliceIterator &next,
+                                SliceIterator end, Range window);
 
 class CopyBuilder {
 public:

@@ -43,6 +43,7 @@ private:
   Delivery deliveryOf(Id stream, Rank origin, Rank taker);
   void addOutgoing(Id stream, int64_t offset);
   void addIncoming(Id stream, int64_t offset, Rank origin);
+  void addBackground(Id stream);
   void addSend(const Send &send, StepPart &step);
   StepPart partOf(const Step &step);
   StepPart forwardsOf(const Step &step) const;
@@ -127,6 +128,18 @@ void PhaseRouter::addIncoming(Id stream, int64_t offset, Rank origin) {
              : std::vector{Landing{{0, window}}}});
 }
 
+/// The rounds only pack and unpack it. Other threads carry it.
+void PhaseRouter::addBackground(Id stream) {
+  const Stream &whole = phase.streams[stream];
+  if (std::optional<int64_t> offset = offsetHere(whole.pack))
+    part.outgoing.push_back({stream, *offset, /*staged=*/true});
+  if (std::optional<int64_t> offset = offsetHere(whole.unpack))
+    part.incoming.push_back({.stream = stream,
+                             .offset = *offset,
+                             .origin = layouts.rankSets[whole.pack.ranks][0],
+                             .arrivals = {Landing{{0, whole.window}}}});
+}
+
 void PhaseRouter::addSend(const Send &send, StepPart &step) {
   auto travels = [&](Rank to) {
     const Places &unpack = phase.streams[send.stream].unpack;
@@ -185,6 +198,10 @@ PhasePart PhaseRouter::run() {
     const Stream &stream = phase.streams[id];
     if (stream.moves.empty())
       continue;
+    if (phase.background) {
+      addBackground(id);
+      continue;
+    }
     std::optional<int64_t> packs = offsetHere(stream.pack);
     if (packs)
       addOutgoing(id, *packs);

@@ -65,12 +65,14 @@ private:
     /// Counted through the whole plan.
     int64_t round = 0;
     Range bytes;
-    std::span<const Fragment> fragments;
+    std::vector<Fragment> fragments;
   };
   /// The tensors in which windows start or end, by stream and round.
   using Shortcuts = std::map<std::pair<Id, int64_t>, Operand>;
 
   int64_t slotStart(int64_t round) const {
+    if (phase->background)
+      return 0;
     return (round - extraTicks) % plan.slots * plan.slotBytes[inputs.rank];
   }
   int64_t lengthOf(Id stream);
@@ -133,19 +135,12 @@ template <typename Visit>
 void Expander::forEachWindow(Id id, Range part, Visit visit) {
   const Stream &stream = phase->streams[id];
   std::vector<Slice> slices = slicesOf(layouts, stream.moves);
-  std::vector<Fragment> fragments;
-  auto next = slices.begin();
+  auto next = slices.cbegin();
   for (int64_t i = 0; i * stream.window + part.lo < lengthOf(id); ++i) {
     Range bytes{i * stream.window + part.lo,
                 std::min(i * stream.window + part.hi, lengthOf(id))};
-    fragments.clear();
-    for (; next != slices.end() && next->bytes.lo < bytes.hi; ++next) {
-      if (next->bytes.hi > bytes.lo)
-        cutSlice(layouts, *next, bytes, fragments);
-      if (next->bytes.hi > bytes.hi)
-        break;
-    }
-    visit(Window{firstRound + i, bytes, fragments});
+    visit(Window{firstRound + i, bytes,
+                 cutSlices(layouts, next, slices.cend(), bytes)});
   }
 }
 
@@ -162,7 +157,9 @@ void Expander::note(int64_t round, const Copy &copy) {
 
 void Expander::add(int64_t round, BatchKind kind, const Copy &copy) {
   note(round, copy);
-  schedule.table.copies.push_back(copy);
+  Copy &added = schedule.table.copies.emplace_back(copy);
+  if (phase->background)
+    (kind == Pack ? added.target : added.source).base = imageBase;
   keys.push_back(round * numBatchKinds + kind);
 }
 

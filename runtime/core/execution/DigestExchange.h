@@ -4,12 +4,11 @@
 #ifndef RESHARD_RUNTIME_CORE_EXECUTION_DIGESTEXCHANGE_H
 #define RESHARD_RUNTIME_CORE_EXECUTION_DIGESTEXCHANGE_H
 
+#include "runtime/core/background/Protocol.h"
 #include "runtime/core/meeting/Coordinator.h"
 
 namespace reshard {
 
-/// A phase, and a stream's index within it.
-using StreamKey = std::pair<int64_t, int64_t>;
 /// One for each fragment of a stream.
 using Digests = std::vector<int64_t>;
 

@@ -72,6 +72,12 @@ int64_t Digester::hash(const Segment &segment, const std::byte *scratch) {
   return XXH3_64bits(data, segment.elements * width);
 }
 
+int64_t Digester::ofPacked(const Fragment &fragment, const std::byte *stream) {
+  return hash({fragment.offset, fragment.box.volume(), fragment.move->wire,
+               targetType(layouts, *fragment.move)},
+              stream);
+}
+
 void Digester::flush() {
   if (segments.empty())
     return;

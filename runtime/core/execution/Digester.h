@@ -26,6 +26,9 @@ public:
   void addSource(const Fragment &fragment);
   /// A fragment's target, which is on `side`, as it is.
   void addTarget(const Fragment &fragment, Side side = Side::Rollout);
+  /// At once, the digest that `addSource` gives of a fragment that has been
+  /// packed into a stream at `stream` in host memory.
+  int64_t ofPacked(const Fragment &fragment, const std::byte *stream);
   /// Those since the last call.
   Digests finish();
 

@@ -125,7 +125,8 @@ std::optional<Error> findDifferences(Binding &binding,
 
 void compareReplicas(Binding &binding) {
   std::vector<Group> groups = groupsOf(binding.plan->layouts);
-  if (groups.empty())
+  // An engine of a background plan meets none of the trainer's ranks.
+  if (groups.empty() || (binding.image && binding.rollout))
     return;
   Coordinator &coordinator = *binding.coordinator;
   std::optional<Error> refusal = refusalOf([&] {

@@ -113,7 +113,9 @@ void Runner::readRolloutAddresses() {
 const Round &Runner::roundAt(int64_t index) const {
   static const Round idle;
   const Round &round = schedule.rounds[index];
-  return changed && schedule.phaseBatches[round.phase] == 0 ? idle : round;
+  return (changed || patcher) && schedule.phaseBatches[round.phase] == 0
+             ? idle
+             : round;
 }
 
 void Runner::requireMapped(Id index) const {
@@ -395,7 +397,9 @@ std::optional<Error> Runner::runRounds(const RunOptions &runOptions) {
 }
 
 std::optional<Error> Runner::transfer(const RunOptions &runOptions,
-                                      Verifier *runVerifier) {
+                                      Verifier *runVerifier,
+                                      Patcher *runPatcher) {
+  patcher = runPatcher;
   verifier = runVerifier;
   changed = nullptr;
   if (binding.rollout && binding.rollout->caller.beforeWrite)
@@ -403,12 +407,15 @@ std::optional<Error> Runner::transfer(const RunOptions &runOptions,
   if (binding.kept && !binding.kept->inPlace &&
       binding.plan->memory.rollout == RolloutMemory::Engine)
     binding.kept->restore(std::nullopt, policy);
+  if (patcher)
+    patcher->write();
   return runRounds(runOptions);
 }
 
 std::optional<Error> Runner::rehearse(const RunOptions &runOptions,
                                       std::set<std::string> &names) {
   verifier = nullptr;
+  patcher = nullptr;
   changed = &names;
   return runRounds(runOptions);
 }

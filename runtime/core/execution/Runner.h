@@ -3,6 +3,7 @@
 #ifndef RESHARD_RUNTIME_CORE_EXECUTION_RUNNER_H
 #define RESHARD_RUNTIME_CORE_EXECUTION_RUNNER_H
 
+#include "runtime/core/background/Patcher.h"
 #include "runtime/core/binding/Overlaps.h"
 #include "runtime/core/execution/Verify.h"
 
@@ -18,8 +19,10 @@ public:
   /// if memory is released. Comes before the barrier that starts a run.
   void prepare(const RunOptions &options);
   /// Returns when this process's own work is done, with the replay's failure if
-  /// it had one. `verifier` may be null.
-  std::optional<Error> transfer(const RunOptions &options, Verifier *verifier);
+  /// it had one. Either pointer may be null. A patcher writes the engine's own
+  /// tensors in place of the rounds.
+  std::optional<Error> transfer(const RunOptions &options, Verifier *verifier,
+                                Patcher *patcher = nullptr);
   /// The same, but it leaves out all that writes the engine's tensors. Adds the
   /// names that the rehearsal gives to `changed`.
   std::optional<Error> rehearse(const RunOptions &options,
@@ -48,7 +51,7 @@ private:
   void readAddress(const BoundSide &side, const TensorBases &tensors, Id index);
   PlacedTensors placed(const TensorBases &tensors) const;
   void readRolloutAddresses();
-  /// What to do in a round: nothing, if a rehearsal leaves it out.
+  /// What to do in a round: nothing, if a rehearsal or a patch leaves it out.
   const Round &roundAt(int64_t index) const;
   void requireMapped(Id index) const;
   void readOriginAddresses();
@@ -87,6 +90,7 @@ private:
   Verifier *verifier = nullptr;
   /// Set in a rehearsal.
   std::set<std::string> *changed = nullptr;
+  Patcher *patcher = nullptr;
   std::optional<Error> replayFailure;
   size_t delivered = 0;
   int64_t unpacked = 0;

@@ -51,7 +51,10 @@ void digestTaken(Binding &binding, std::span<TakenDigests> streams) {
 std::string targetName(const Binding &binding, const Fragment &fragment) {
   const Layouts &layouts = binding.plan->layouts;
   const Piece &piece = layouts.pieces[fragment.move->target];
-  Address address = locate(layouts.bufferOf(piece), piece, fragment.box);
+  const Buffer &buffer = layouts.bufferOf(piece);
+  Address address = locate(buffer, piece, fragment.box);
+  if (!binding.rollout)
+    return instanceName(buffer.name, address.layer, address.expert);
   const TensorTable &table = binding.rollout->table;
   return table.nameOf(
       table.entryOf(piece.buffer, address.layer, address.expert));
@@ -123,14 +126,37 @@ std::vector<SentDigests> Verifier::digestSources(bool withInboxes) {
   return sent;
 }
 
-std::optional<std::map<std::string, std::vector<Rank>>>
-Verifier::compare(bool auditing) {
+std::optional<Verifier::Differences>
+Verifier::compareWithImage(std::span<const SentDigests> sent) {
+  binding.coordinator->barrier.wait({.refusal = refusal});
+  Digester digester(binding);
+  Differences wrong;
+  auto check = [&](const auto &entry, Rank origin,
+                   std::span<const size_t> skipped) {
+    const std::byte *packed =
+        binding.bases[imageBase] + binding.image->streamOf(entry.stream).offset;
+    std::vector<Fragment> fragments = fragmentsOf(*binding.plan, entry.stream);
+    for (size_t i = 0; i < fragments.size(); ++i)
+      if (!std::ranges::binary_search(skipped, i) &&
+          digester.ofPacked(fragments[i], packed) != entry.digests[i])
+        wrong[targetName(binding, fragments[i])].push_back(origin);
+  };
+  for (const SentDigests &entry : sent)
+    check(entry, binding.rank, {});
+  for (const TakenDigests &entry : taken)
+    check(entry, entry.origin, entry.skipped);
+  return wrong.empty() ? std::nullopt : std::optional(wrong);
+}
+
+std::optional<Verifier::Differences> Verifier::compare(bool auditing) {
   std::vector<SentDigests> sent;
   if (binding.train)
     sent = digestSources(/*withInboxes=*/!auditing);
   if (binding.rollout)
     digestTargets(0);
   binding.scratch.device.reset();
+  if (binding.image)
+    return compareWithImage(sent);
 
   DigestVerdict verdict = exchangeDigests(
       *binding.coordinator, binding.roles, binding.train ? &sent : nullptr,
@@ -138,7 +164,7 @@ Verifier::compare(bool auditing) {
   if (!verdict.differs)
     return std::nullopt;
   std::map<size_t, std::vector<Fragment>> fragments;
-  std::map<std::string, std::vector<Rank>> wrong;
+  Differences wrong;
   for (auto [stream, fragment] : verdict.fragments) {
     if (!fragments.contains(stream))
       fragments[stream] = fragmentsOf(*binding.plan, taken[stream].stream);

@@ -11,7 +11,8 @@
 namespace reshard {
 
 /// For one run or audit. Each origin hashes its sources as their targets should
-/// hold them, and each taker hashes the targets.
+/// hold them, and each taker hashes the targets. With a background plan, each
+/// side compares those with its own image.
 class Verifier {
 public:
   explicit Verifier(Binding &binding) : binding(binding) {}
@@ -29,13 +30,16 @@ public:
   void audit(std::set<std::string> changed);
 
 private:
+  using Differences = std::map<std::string, std::vector<Rank>>;
+
   /// Keeps a lack of memory for all ranks to throw.
   void attempt(const std::function<void()> &work);
   /// Collective. The names of the targets that differ, and their origins;
   /// nothing if none does here.
-  std::optional<std::map<std::string, std::vector<Rank>>>
-  compare(bool auditing);
+  std::optional<Differences> compare(bool auditing);
   std::vector<SentDigests> digestSources(bool withInboxes);
+  std::optional<Differences>
+  compareWithImage(std::span<const SentDigests> sent);
 
   Binding &binding;
   std::set<int32_t> digested;

@@ -29,6 +29,13 @@ Roles::Roles(const Plan &plan,
       train[rank] = true;
 }
 
+void Roles::keepOnly(Ranks ranks) {
+  for (Rank rank = 0; rank < numRanks(); ++rank)
+    if (!contains(ranks, rank))
+      train[rank] = rollout[rank] = false;
+  planned = true;
+}
+
 bool Roles::has(Rank rank, Side side) const {
   return rank < std::ssize(train) &&
          (side == Side::Rollout ? rollout : train)[rank];

@@ -19,6 +19,9 @@ public:
   /// Throws an input error if `replicas` names none that the plan has.
   Roles(const Plan &plan, const std::optional<std::vector<int32_t>> &replicas);
 
+  /// Leaves the roles of just these ranks, among which the plan's rounds stay.
+  void keepOnly(Ranks ranks);
+
   Rank numRanks() const { return static_cast<Rank>(train.size()); }
   bool has(Rank rank, Side side) const;
   /// The train roles, then the rollout's.

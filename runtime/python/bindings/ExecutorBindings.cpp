@@ -39,6 +39,7 @@ public:
                  std::optional<std::vector<int32_t>> replicas, bool pulls,
                  double timeout, py::handle refusal,
                  const std::vector<std::string> &hooks, int deviceIndex,
+                 std::vector<Rank> engine, std::string address,
                  py::handle callbacks);
 
   /// Calls `action` without the GIL, with `callbacks` answering for Python.
@@ -105,15 +106,13 @@ private:
   std::optional<int64_t> lastVersion;
 };
 
-PythonExecutor::PythonExecutor(std::shared_ptr<Plan> plan, uint64_t checksum,
-                               std::shared_ptr<Plan> subset,
-                               uint64_t subsetChecksum, Rank rank,
-                               std::string storeGroup, std::string name,
-                               const Entries &train, const Entries &rollout,
-                               std::optional<std::vector<int32_t>> replicas,
-                               bool pulls, double timeout, py::handle refusal,
-                               const std::vector<std::string> &hooks,
-                               int deviceIndex, py::handle callbacks) {
+PythonExecutor::PythonExecutor(
+    std::shared_ptr<Plan> plan, uint64_t checksum, std::shared_ptr<Plan> subset,
+    uint64_t subsetChecksum, Rank rank, std::string storeGroup,
+    std::string name, const Entries &train, const Entries &rollout,
+    std::optional<std::vector<int32_t>> replicas, bool pulls, double timeout,
+    py::handle refusal, const std::vector<std::string> &hooks, int deviceIndex,
+    std::vector<Rank> engine, std::string address, py::handle callbacks) {
   layer::Options options{
       .rank = rank,
       .storeGroup = std::move(storeGroup),
@@ -144,7 +143,8 @@ PythonExecutor::PythonExecutor(std::shared_ptr<Plan> plan, uint64_t checksum,
                    [this](const std::string &text) {
                      withGil([&] { ask("warn", text); });
                    }},
-      .deviceIndex = deviceIndex};
+      .deviceIndex = deviceIndex,
+      .background = {std::move(engine), std::move(address)}};
   if (!callbacks.attr("watch").is_none())
     options.wait.interrupt = [this, signals = signalCheck()] {
       signals();
@@ -212,6 +212,18 @@ RunStats run(PythonExecutor &self, py::handle callbacks,
   });
 }
 
+void start(PythonExecutor &self, py::handle callbacks,
+           std::optional<int64_t> version, bool verify, py::handle refusal) {
+  RunOptions options = optionsOf(version, verify, /*trace=*/false, refusal);
+  self.call(callbacks,
+            [&](layer::Bound &bound) { bound.start(std::move(options)); });
+}
+
+RunStats commit(PythonExecutor &self, py::handle callbacks) {
+  return self.call(callbacks,
+                   [](layer::Bound &bound) { return bound.commit(); });
+}
+
 void audit(PythonExecutor &self, py::handle callbacks) {
   self.call(callbacks, [](layer::Bound &bound) { bound.audit({}); });
 }
@@ -256,6 +268,7 @@ void bindExecutor(py::module_ &module) {
       .def_readonly("seconds", &RunStats::seconds)
       .def_readonly("bytes_sent", &RunStats::bytesSent)
       .def_readonly("bytes_received", &RunStats::bytesReceived)
+      .def_readonly("missed", &RunStats::missed)
       .def_readonly("phases", &RunStats::phases)
       .def_property_readonly("spans", spansOf);
 
@@ -265,13 +278,18 @@ void bindExecutor(py::module_ &module) {
                     uint64_t, Rank, std::string, std::string, const Entries &,
                     const Entries &, std::optional<std::vector<int32_t>>, bool,
                     double, py::handle, const std::vector<std::string> &, int,
-                    py::handle>(),
+                    std::vector<Rank>, std::string, py::handle>(),
            "plan"_a, "checksum"_a, "subset"_a, "subset_checksum"_a, "rank"_a,
            "store_group"_a, "name"_a, "train"_a, "rollout"_a, "replicas"_a,
            "pulls"_a, "timeout"_a, "refusal"_a, "hooks"_a, "device_index"_a,
-           "callbacks"_a)
+           "engine"_a, "address"_a, "callbacks"_a)
       .def_property_readonly("runs_subset", ofCore<&Executor::runsSubset>)
+      .def_property_readonly("has_failed", ofCore<&Executor::hasFailed>)
+      .def_property_readonly("disconnected", ofCore<&Executor::disconnected>)
       .def("run", run)
+      .def("start", start)
+      .def("ready", ofCore<&Executor::ready>)
+      .def("commit", commit)
       .def("audit", audit)
       .def("enter_rollout", enterRollout)
       .def("exit_rollout", exitRollout)

@@ -1,6 +1,6 @@
 // Offload and reload, and the memory log's figures.
 
-#include "runtime/memory/HostUsage.h"
+#include "runtime/core/support/HostUsage.h"
 #include "runtime/python/bindings/Bindings.h"
 
 #include <dlfcn.h>

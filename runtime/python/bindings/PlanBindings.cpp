@@ -197,6 +197,9 @@ void bindPlan(py::module_ &module) {
       .def_property_readonly(
           "replayed",
           [](const Plan &p) { return p.layouts.replayScratch.has_value(); })
+      .def_property_readonly(
+          "background",
+          [](const Plan &p) { return p.mode != SyncMode::Blocking; })
       .def_property_readonly("offloaded", offloadedKinds)
       .def("encodings", encodings)
       .def("tensors", logicalTensors)

@@ -79,6 +79,7 @@ class Plan:
     rollout: Mesh
     managed: bool
     replayed: bool
+    background: bool
     offloaded: list[StateKind]
     # Empty if the plan serves all engines.
     replicas: list[int]
@@ -99,6 +100,7 @@ class RunStats:
     seconds: float
     bytes_sent: int
     bytes_received: int
+    missed: list[int]
     phases: list[tuple[str, float]]
     # Lane, phase, round, start and end.
     spans: list[tuple[int, int, int, float, float]]
@@ -111,6 +113,8 @@ class Executor:
     device_bytes: int
     pulls: bool
     runs_subset: bool
+    has_failed: bool
+    disconnected: list[int]
     key_prefix: str
     warnings: list[str]
     def __init__(
@@ -130,6 +134,8 @@ class Executor:
         refusal: Error | None,
         hooks: list[str],
         device_index: int,
+        engine: list[int],
+        address: str,
         callbacks: object,
     ) -> None: ...
     def run(
@@ -141,6 +147,11 @@ class Executor:
         refusal: Error | None,
         /,
     ) -> RunStats: ...
+    def start(
+        self, callbacks: object, version: int | None, verify: bool, refusal: Error | None, /
+    ) -> None: ...
+    def ready(self) -> bool: ...
+    def commit(self, callbacks: object, /) -> RunStats: ...
     def enter_rollout(
         self, callbacks: object, version: int | None, verify: bool, refusal: Error | None, /
     ) -> RunStats: ...

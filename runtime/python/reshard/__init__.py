@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from reshard._compile import compile
 from reshard._errors import Error
+from reshard._pending import Pending
 from reshard._plan import Plan
 from reshard._version import __version__ as __version__
 from reshard.layouts._layout import Layout
@@ -47,7 +48,7 @@ _LAZY = {
     "wait_for_offload": "memory._offload",
 }
 
-__all__ = ["Error", "Layout", "Plan", "compile"]
+__all__ = ["Error", "Layout", "Pending", "Plan", "compile"]
 __all__ += _LAZY
 
 

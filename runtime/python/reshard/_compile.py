@@ -134,6 +134,8 @@ def compile(
     disable: str | Sequence[str] | None = None,
     device: str | None = None,
     replicas: str | Sequence[int] | None = None,
+    background: bool | None = None,
+    delta: bool | None = None,
 ) -> Plan:
     """Compiles and checks the switch of `model` from the `train` layout to the `rollout` one.
 
@@ -158,6 +160,8 @@ def compile(
         "disable": disable,
         "device": device,
         "replicas": replicas,
+        "background": background,
+        "delta": delta,
     }
     with tempfile.TemporaryDirectory(prefix="reshard-") as name:
         folder = Path(name)

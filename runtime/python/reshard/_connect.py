@@ -12,6 +12,7 @@ from reshard._exchange import exchange
 from reshard._executor import DEFAULT_TIMEOUT, Executor, timeout_seconds
 from reshard._plan import Plan
 from reshard._tensors import Side, Tensors, local_tensor
+from reshard.engines._background import BackgroundConnection
 from reshard.engines._connection import Connection
 from reshard.engines._find import listed_servers, names_servers
 from reshard.engines._meeting import Settings
@@ -60,7 +61,10 @@ def connect(model: Side, engine: Any, optimizer: Any = None, **options: Any) -> 
         raise Error("some ranks pass servers and others a module; connect to each kind by itself")
     settings: list[Settings] = []
     exchange(lambda: settings.append(_settings(options)), "connect", group)
-    return Connection(model, engine, optimizer, settings[0])
+    is_background = options.get("background") or options.get("delta")
+    return (BackgroundConnection if is_background else Connection)(
+        model, engine, optimizer, settings[0]
+    )
 
 
 def _chosen(options: dict[str, Any], keywords: set[str]) -> dict[str, Any]:

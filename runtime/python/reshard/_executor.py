@@ -5,7 +5,7 @@ import numbers
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -16,8 +16,10 @@ from reshard._errors import Error
 from reshard._groups import MeshGroups, named_group
 from reshard._job import Job, Rehearse, Replay, as_refusal
 from reshard._native import _C
+from reshard._pending import Latest, Pending
 from reshard._plan import Plan
 from reshard._tensors import Side
+from reshard.engines._store import address_for
 from reshard.memory._memory_log import timed, watch_device
 from reshard.trainers._reading import Exclude
 
@@ -35,6 +37,8 @@ class Stats:
     phases: dict[str, float]
     # Chrome trace events, if the run was asked for them.
     trace: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    # On a background plan's trainer: the ranks that were dead, silent or behind.
+    missed: list[int] = field(default_factory=list)
 
 
 class Executor:
@@ -53,6 +57,8 @@ class Executor:
 
     # Called during waits. It raises to end one that a subclass knows to be in vain.
     _watch: Callable[[], None] | None = None
+    # The ranks that commit together, where a subclass knows better than the plan.
+    _engine_ranks: Sequence[int] = ()
 
     def __init__(
         self,
@@ -84,10 +90,13 @@ class Executor:
         self.plan, layouts = plan, _C.Plan(plan.data, self.rank)
         serves_all = replicas is None and not layouts.replicas
         _require_ranks(layouts.world_size if serves_all else 0, size, self.rank)
+        self._is_background = layouts.background
+        self._pending, self._is_pending = Latest(), False
         self._job = job = Job(layouts, self.rank, train, rollout)
         self._meshes = {"train": layouts.train, "rollout": layouts.rollout}
         job.replay, job.rehearse, job.watch = replay, rehearse, self._watch
         seconds, engines, subset, gpu, refusal = DEFAULT_TIMEOUT, None, None, -1, None
+        address = address_for(self._store) if layouts.background else ""
         # From here on a fault must reach the other ranks, which are waiting for this one.
         try:
             seconds = timeout_seconds(timeout)
@@ -125,6 +134,8 @@ class Executor:
                 refusal=refusal,
                 hooks=list(job.hooks),
                 device_index=gpu,
+                engine=list(self._engine_ranks),
+                address=address,
                 callbacks=job,
             )
         self.subset_plan = subset if self._native.runs_subset else None
@@ -144,11 +155,44 @@ class Executor:
         `Stats.trace`.
         """
         number, refusal = _version_number(version)
+        self._end_pending()
         with self._calling(), timed("run"):
             self._job.catch_up(self._native.in_rollout)
             return self._stats(
                 self._native.run(self._job, number, bool(verify), bool(trace), refusal)
             )
+
+    def start(self, version: int | None = None, verify: bool = False) -> Pending:
+        """The first half of `run`, for a plan with `background` or `delta`.
+
+        On the trainer it is collective, and returns once the shards are copied out. An engine
+        returns at once. It asks for `version`, or without one for the next.
+        """
+        number, refusal = _version_number(version)
+        if refusal and self._is_engine():
+            raise refusal
+        self._end_pending()
+        with self._calling(), timed("start"):
+            self._job.catch_up(self._native.in_rollout)
+            self._native.start(self._job, number, bool(verify), refusal)
+        pending = Pending(self._native.ready, self._commit)
+        self._pending.remember(pending)
+        self._is_pending = True
+        return pending
+
+    def _commit(self) -> Stats:
+        self._is_pending = False
+        with self._calling(), timed("commit"):
+            return self._stats(self._native.commit(self._job))
+
+    def _is_engine(self) -> bool:
+        return self._is_background and self._native.holds(_C.Side.rollout)
+
+    def _end_pending(self) -> None:
+        """Before another call. An engine gives its wish up, and a trainer finishes sending."""
+        if self._is_pending:
+            self._pending.end(None if self._is_engine() else self._commit())
+            self._is_pending = False
 
     def audit(self) -> None:
         """Raises a `mismatch` that names each engine tensor that a run would change. Collective.
@@ -156,6 +200,7 @@ class Executor:
         It writes nothing. After both sides have loaded one checkpoint, each with its own loader,
         it tests the layouts themselves.
         """
+        self._end_pending()
         with self._calling(), timed("audit"):
             self._job.catch_up(self._native.in_rollout)
             self._native.audit(self._job)
@@ -167,6 +212,7 @@ class Executor:
         """
         number, refusal = _version_number(version)
         was_training = not self._native.in_rollout
+        self._end_pending()
         try:
             with self._switching():
                 self._job.catch_up(self._native.in_rollout)
@@ -276,9 +322,8 @@ class Executor:
             }
             for lane, phase, index, start, end in stats.spans
         ]
-        return Stats(
-            stats.seconds, stats.bytes_sent, stats.bytes_received, dict(stats.phases), events
-        )
+        counts = stats.seconds, stats.bytes_sent, stats.bytes_received
+        return Stats(*counts, dict(stats.phases), events, stats.missed)
 
 
 @contextlib.contextmanager
@@ -336,7 +381,7 @@ def _engines(replicas: Any) -> list[int] | None:
 def _subset_plan(plan: Plan, layouts: _C.Plan, engines: list[int] | None) -> Plan | None:
     """The runtime refuses engines that the plan does not serve, and warns if there is no subset."""
     every = set(range(dict(layouts.rollout.axes).get("replicas", 1)))
-    if engines and set(engines) < every and not layouts.replicas:
+    if engines and set(engines) < every and not (layouts.replicas or layouts.background):
         with contextlib.suppress(Error):
             return plan.for_replicas(engines)
     return None

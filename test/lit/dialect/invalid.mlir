@@ -295,8 +295,8 @@ reshard.transition "bad" ranks 2 level rounds {
 
 // -----
 
-// expected-error @below {{the IR has format version 4, but this release reads versions 1 to 3}}
-reshard.transition "newer" ranks 2 version 4 {
+// expected-error @below {{the IR has format version 5, but this release reads versions 1 to 4}}
+reshard.transition "newer" ranks 2 version 5 {
   reshard.mesh train "t" ["dp"] [1] on [0]
   reshard.mesh rollout "r" ["tp"] [1] on [1]
 }

@@ -5,7 +5,7 @@
 
 // The relay pass has run, so none is added.
 // KEPT: "no relay" ranks 3 after relay
-// CHECK-LABEL: "no relay" ranks 3 level rounds version 3
+// CHECK-LABEL: "no relay" ranks 3 level rounds version 4
 // CHECK-NOT: disabled
 // CHECK: reshard.send %stream from 0 at 0 to [1-2]
 reshard.transition "no relay" ranks 3 after relay {
@@ -24,7 +24,7 @@ reshard.transition "no relay" ranks 3 after relay {
 // -----
 
 // Version 1 kept routes that its rounds did not follow.
-// CHECK-LABEL: "stale" ranks 3 level rounds version 3
+// CHECK-LABEL: "stale" ranks 3 level rounds version 4
 // CHECK-NOT: gather
 // CHECK: as float32 to [1-2]{{$}}
 // CHECK: reshard.stream (%move) window 16

@@ -6,7 +6,7 @@ import hashlib
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,14 @@ _COMMANDS = {"describe", "record", "join", "prepare", "sync", "audit", "exit_rol
 def gpu_id(device: torch.device) -> str | None:
     """The same in every process that uses this GPU, however it numbers it."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+class _WorkerExecutor(Executor):
+    """A plan's mesh need not say which of its ranks are one server's."""
+
+    def __init__(self, plan: Plan, ranks: Sequence[int], **options: Any) -> None:
+        self._engine_ranks = ranks
+        super().__init__(plan, **options)
 
 
 class Receiver:
@@ -152,16 +160,18 @@ class Receiver:
         """`places` has each worker's index and rank, and whether it sleeps between rollouts."""
         rank, sleeps = next(place[1:] for place in places if place[0] == self.worker.index)
         store = self._trainers_store
-        self.bind(Plan(_store.get_bytes(store, "plan")), sleeps, store=store, rank=rank, **options)
+        plan, ranks = Plan(_store.get_bytes(store, "plan")), [place[1] for place in places]
+        self.bind(plan, sleeps, ranks, store=store, rank=rank, **options)
 
-    def bind(self, plan: Plan, sleeps: bool, **options: Any) -> None:
+    def bind(self, plan: Plan, sleeps: bool, ranks: Sequence[int] = (), **options: Any) -> None:
         with self.binding(plan, sleeps) as own:
-            self._executor = Executor(plan, **own, **options)
+            self._executor = _WorkerExecutor(plan, ranks, **own, **options)
 
     def prepare(self, wakes: bool, enters: bool, audits: bool) -> bool:
         """Whether it is bound, which a restarted worker is not. Raises if it would refuse."""
         has_missed_exit = enters and self._executor and self._executor.phase == "rollout"
-        if self._connection is None or has_missed_exit:
+        has_failed = self._executor and self._executor._native.has_failed
+        if self._connection is None or has_missed_exit or has_failed:
             return False
         self._check_awake(wakes)
         self.worker.check(audits)

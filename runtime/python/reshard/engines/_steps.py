@@ -21,12 +21,27 @@ class Outcome:
     changed: bool = False
     # Whether some worker has been restarted, or some executor has failed.
     unbound: bool = False
+    # The ranks of workers that a background sync has not reached.
+    absent: list[int] = field(default_factory=list)
 
     def __ior__(self, other: "Outcome") -> "Outcome":
         self.faults += other.faults
         self.changed |= other.changed
         self.unbound |= other.unbound
+        self.absent += other.absent
         return self
+
+
+def reopen(
+    server: Server, states: list[Reply], stamp: str, version: int | None, generates: bool
+) -> None:
+    """After a sync that has left the server whole."""
+    if states[0]["stamp"] == stamp:
+        server.set_version(version)
+    if generates and all(state["awake"] for state in states):
+        server.resume()
+    elif generates:
+        server.resume_when_woken()
 
 
 class Steps:
@@ -62,10 +77,10 @@ class Steps:
             is_torn = not is_whole(states) and any(state["awake"] for state in states)
             own |= Outcome([], is_torn, any(state.get("result") is False for state in states))
         own.faults += faults
-        return self._agree(own)
+        return self.agree(own)
 
     def pause(self) -> Outcome:
-        return self._agree(Outcome(self._pause(list(self._fleet.servers), self._in_flight)))
+        return self.agree(Outcome(self._pause(list(self._fleet.servers), self._in_flight)))
 
     def together(
         self, command: str, arguments: Callable[[str], Any], work: Callable[[], object]
@@ -100,22 +115,16 @@ class Steps:
             own.changed |= (
                 may_have_written if now is None else _stamps(now) != _stamps(before[name])
             )
-        return self._agree(own, 4 * fleet.grace if is_lost else None)
+        return self.agree(own, 4 * fleet.grace if is_lost else None)
 
     def resume(self, stamp: str, version: int | None, generates: bool) -> Outcome:
         """Labels the servers that have the weights of `stamp`, even if they stay paused."""
 
         def resume(server: Server) -> None:
-            states = self._states[server.name]
-            if states[0]["stamp"] == stamp:
-                server.set_version(version)
-            if generates and all(state["awake"] for state in states):
-                server.resume()
-            elif generates:
-                server.resume_when_woken()
+            reopen(server, self._states[server.name], stamp, version, generates)
 
         whole = [name for name, states in self._states.items() if is_whole(states)]
-        return self._agree(Outcome(self._fleet.each(resume, whole)))
+        return self.agree(Outcome(self._fleet.each(resume, whole)))
 
     def leave(self, work: Callable[[], object], waits: bool) -> Outcome:
         """Puts the servers to sleep that share a device, while `work` reloads the trainer."""
@@ -123,7 +132,7 @@ class Steps:
         sleeping = [name for name, own in places.items() if any(place.sleeps for place in own)]
         sleepers = [name for name in sleeping if name in fleet.servers]
         # Another rank may still be generating.
-        if sleeping and waits and (met := self._agree(Outcome())).faults:
+        if sleeping and waits and (met := self.agree(Outcome())).faults:
             return met
         refused = self._pause(sleepers, self._in_flight if waits else "abort")
         # The rollout is over, so requests that will not end must not keep the trainer out.
@@ -141,7 +150,7 @@ class Steps:
         own.faults += [fault for fault in faults if fault.source in sleepers]
         slept = set(sleepers) - {fault.source for fault in own.faults}
         own.faults += fleet.each(lambda server: server.note_sleep(), slept)
-        return self._agree(own) if sleeping and waits else own
+        return self.agree(own) if sleeping and waits else own
 
     def _give_up(self, running: Command, before: dict[str, list[Reply]]) -> None:
         """After an interruption, resumes the servers if it came before the first write."""
@@ -154,7 +163,8 @@ class Steps:
     def _pause(self, names: list[str], in_flight: InFlight) -> list[Fault]:
         return self._fleet.each(lambda server: server.pause(in_flight), names)
 
-    def _agree(self, own: Outcome, seconds: float | None = None) -> Outcome:
+    def agree(self, own: Outcome, seconds: float | None = None) -> Outcome:
+        """All ranks' outcomes, as one."""
         if self._is_alone:
             return own
         # A rank may itself be waiting for a server, for as long as the timeout.

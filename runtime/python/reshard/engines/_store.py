@@ -1,5 +1,6 @@
 """The store that a trainer hosts for its servers, and documents of any size in it."""
 
+import contextlib
 import ipaddress
 import itertools
 import json
@@ -31,6 +32,16 @@ def address_towards(peers: Iterable[str]) -> str:
         except OSError as error:
             raise Error(f"cannot find the way to {peer}: {error}; pass store_host=") from None
     return "127.0.0.1"
+
+
+def address_for(store: dist.Store) -> str:
+    """This host's address on the way to a store's, or empty if that is not known."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    with contextlib.suppress(Error):
+        if isinstance(store, dist.TCPStore) and store.host not in ("", "0.0.0.0", "::"):
+            return address_towards([store.host])
+    return ""
 
 
 def trainer_peer(names: list[str]) -> list[str]:

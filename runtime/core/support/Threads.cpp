@@ -1,4 +1,4 @@
-#include "runtime/cpu/Threads.h"
+#include "runtime/core/support/Threads.h"
 
 #include <utility>
 

@@ -1,7 +1,7 @@
 // How much host memory this process and its cgroup use, and how much is left.
 
-#ifndef RESHARD_RUNTIME_MEMORY_HOSTUSAGE_H
-#define RESHARD_RUNTIME_MEMORY_HOSTUSAGE_H
+#ifndef RESHARD_RUNTIME_CORE_SUPPORT_HOSTUSAGE_H
+#define RESHARD_RUNTIME_CORE_SUPPORT_HOSTUSAGE_H
 
 #include <cstdint>
 #include <filesystem>
@@ -26,4 +26,4 @@ HostUsage readHostUsage(const std::filesystem::path &root = "/");
 
 } // namespace reshard
 
-#endif // RESHARD_RUNTIME_MEMORY_HOSTUSAGE_H
+#endif // RESHARD_RUNTIME_CORE_SUPPORT_HOSTUSAGE_H

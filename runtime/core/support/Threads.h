@@ -1,8 +1,8 @@
-// The threads of the CPU back end. They sleep when idle and never spin, because
+// Threads for work on the host. They sleep when idle and never spin, because
 // ranks may outnumber cores.
 
-#ifndef RESHARD_RUNTIME_CPU_THREADS_H
-#define RESHARD_RUNTIME_CPU_THREADS_H
+#ifndef RESHARD_RUNTIME_CORE_SUPPORT_THREADS_H
+#define RESHARD_RUNTIME_CORE_SUPPORT_THREADS_H
 
 #include "runtime/core/Wait.h"
 
@@ -70,4 +70,4 @@ private:
 
 } // namespace reshard
 
-#endif // RESHARD_RUNTIME_CPU_THREADS_H
+#endif // RESHARD_RUNTIME_CORE_SUPPORT_THREADS_H

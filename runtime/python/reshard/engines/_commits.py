@@ -1,0 +1,85 @@
+"""Commits a version that has travelled in the background, on each server by itself."""
+
+import threading
+import uuid
+from collections.abc import Collection
+from typing import Any
+
+from reshard._errors import Error
+from reshard.engines._faults import Fault
+from reshard.engines._fleet import Fleet, is_whole
+from reshard.engines._receiver import Reply
+from reshard.engines._server import InFlight, Server
+from reshard.engines._steps import Outcome, reopen
+
+
+class Commits:
+    """For the servers of one trainer rank. None waits for another, not even to be paused."""
+
+    def __init__(self, fleet: Fleet, in_flight: InFlight) -> None:
+        self._fleet, self._in_flight = fleet, in_flight
+        # Held by a commit, which goes on after the trainer has stopped waiting for it.
+        self._locks = {name: threading.Lock() for name in fleet.servers}
+
+    def find_restarted(self, names: Collection[str]) -> Outcome:
+        """One that does not answer is for the commit to report."""
+        asked = {name: _preparation(False) for name in names if name in self._fleet.servers}
+        states = self._fleet.tell("prepare", asked).finish(self._fleet.grace)[0]
+        return Outcome(unbound=any(map(_is_unbound, states.values())))
+
+    def commit(self, switch: bool, verify: bool, missed: Collection[str]) -> Outcome:
+        """`missed` has the servers that lack the version, and are left as they are."""
+        outcomes = {name: Outcome() for name in self._fleet.servers if name not in missed}
+
+        def commit(server: Server) -> None:
+            if not (lock := self._locks[server.name]).acquire(blocking=False):
+                raise Error("it has yet to finish an earlier commit", "timeout")
+            try:
+                self._commit(server, switch, verify, outcomes[server.name])
+            finally:
+                lock.release()
+
+        total = Outcome(self._fleet.each(commit, outcomes))
+        for outcome in outcomes.values():
+            total |= outcome
+        text = "the version has not reached it, so it has the one before"
+        total.faults += [Fault(n, text, "peer", []) for n in self._fleet.servers if n in missed]
+        return total
+
+    def _commit(self, server: Server, switch: bool, verify: bool, outcome: Outcome) -> None:
+        states = self._ask(server, "prepare", _preparation(switch), outcome)
+        if _is_unbound(states):
+            outcome.unbound = True
+            raise Error("it has been restarted, and gets the next version", "peer")
+        if outcome.faults:
+            return
+        stamp = uuid.uuid4().hex
+        try:
+            server.pause(self._in_flight)
+            outcome.changed, states = True, []  # Until it has said otherwise.
+            arguments = {"switch": switch, "stamp": stamp, "version": None, "verify": verify}
+            states = self._ask(server, "sync", arguments, outcome)
+            states = states or self._ask(server, "state", {}, Outcome())
+        finally:
+            if is_whole(states):
+                outcome.changed = False
+                reopen(server, states, stamp, states[0]["version"], generates=True)
+        # An executor that has failed does not recover.
+        if outcome.faults:
+            outcome.unbound = self.find_restarted([server.name]).unbound
+
+    def _ask(
+        self, server: Server, command: str, arguments: dict[str, Any], outcome: Outcome
+    ) -> list[Reply]:
+        running = self._fleet.tell(command, {server.name: arguments})
+        states, faults = running.finish(threading.TIMEOUT_MAX)
+        outcome.faults += faults
+        return states.get(server.name, [])
+
+
+def _preparation(switch: bool) -> dict[str, bool]:
+    return {"wakes": switch, "enters": switch, "audits": False}
+
+
+def _is_unbound(states: list[Reply]) -> bool:
+    return any(state.get("result") is False for state in states)
