@@ -55,6 +55,8 @@ struct CopyTable {
   std::vector<Range> batches;
   /// Only ever the source of a Cast with no transform.
   std::vector<RemoteBase> remoteBases;
+  /// Even small batches are parts of a write that no cache holds.
+  bool writesMuch = false;
 };
 
 /// A CopyTable made ready for a device, which must outlive it.

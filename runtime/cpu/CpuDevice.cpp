@@ -113,7 +113,7 @@ void CpuProgram::run(const Copy &copy, const Tile &tile, bool streaming) const {
 void CpuProgram::launch(Lane, int32_t batch) {
   auto first = firstTiles.begin() + table.batches[batch].lo;
   auto last = firstTiles.begin() + table.batches[batch].hi;
-  bool streaming = batchBytes[batch] > streamingBytes;
+  bool streaming = table.writesMuch || batchBytes[batch] > streamingBytes;
   auto task = [&](int64_t index) {
     int64_t number = *first + index;
     auto at = std::upper_bound(first, last, number) - 1;

@@ -88,6 +88,21 @@ void putBlock(BitWriter &writer, const std::byte *before,
   writer = out;
 }
 
+/// From a few samples, so that a dense step costs next to nothing here.
+bool looksDense(Bytes before, Bytes after, int width, const Scans &scans) {
+  constexpr int64_t samples = 16, length = 64;
+  int64_t total = std::ssize(after) / width, changed = 0;
+  if (total < blockElements)
+    return false;
+  std::array<uint16_t, length + positionSlack> positions{};
+  for (int64_t sample = 0; sample < samples; ++sample) {
+    int64_t at = sample * total / samples * width;
+    changed += scans.findChanges(&before[at], &after[at], length, width,
+                                 positions.data());
+  }
+  return changed > samples * length / sparseness;
+}
+
 template <typename Word>
 std::optional<int64_t> encodeWords(Bytes before, Bytes after,
                                    std::span<std::byte> delta,
@@ -148,6 +163,8 @@ std::optional<int64_t> applyWords(Bytes delta, std::span<std::byte> array,
 std::optional<int64_t> encodeDelta(Bytes before, Bytes after, int width,
                                    std::span<std::byte> delta,
                                    const Scans &scans) {
+  if (looksDense(before, after, width, scans))
+    return std::nullopt;
   auto *encode = width == 1   ? encodeWords<uint8_t>
                  : width == 2 ? encodeWords<uint16_t>
                               : encodeWords<uint32_t>;

@@ -32,7 +32,7 @@ int64_t findChanges(const std::byte *before, const std::byte *after,
 } // namespace
 
 const Scans &scalarScans() {
-  static constexpr Scans scans{findChanges, digestPieces};
+  static constexpr Scans scans{findChanges, digest, digestPieces};
   return scans;
 }
 

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 
 namespace reshard {
@@ -22,8 +23,11 @@ struct Scans {
   /// returns how often. Elements have `width` bytes: 1, 2 or 4.
   int64_t (*findChanges)(const std::byte *before, const std::byte *after,
                          int64_t count, int width, uint16_t *positions);
-  /// XXH3-64 of the pieces, end to end.
-  uint64_t (*digest)(std::span<const Bytes> pieces);
+  /// XXH3-64.
+  uint64_t (*digest)(Bytes bytes);
+  /// The same of all that `next` gives, up to an empty piece. A piece has been
+  /// read by the time that it is called again.
+  uint64_t (*digestPieces)(const std::function<Bytes()> &next);
 };
 
 const Scans &scalarScans();
@@ -31,9 +35,7 @@ const Scans &scalarScans();
 const Scans *avx2Scans();
 const Scans &bestScans();
 
-inline uint64_t digestOf(Bytes bytes) {
-  return bestScans().digest({&bytes, 1});
-}
+inline uint64_t digestOf(Bytes bytes) { return bestScans().digest(bytes); }
 
 } // namespace reshard
 

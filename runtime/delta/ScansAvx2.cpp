@@ -104,7 +104,7 @@ int64_t findChanges(const std::byte *before, const std::byte *after,
 #endif
 
 const reshard::Scans *reshard::avx2Scans() {
-  static constexpr Scans scans{findChanges, digestPieces};
+  static constexpr Scans scans{findChanges, digest, digestPieces};
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi")
              ? &scans
              : nullptr;

@@ -1,14 +1,19 @@
 """The simulator against reality: `tools/dev links`, as root.
 
 Plans run over hosts made of network namespaces, whose links `tc tbf` limits to a rate that the
-cluster description states. Nothing is fitted to the measurements.
+cluster description states. Nothing is fitted to the measurements. With `background`, it runs
+`reshard bench --delta` on such hosts instead.
 """
 
+import argparse
 import statistics
+import sys
 
+import torch
 from hosts import make_hosts
-from launcher import connect_store
+from launcher import connect_store, run_ranks
 from oracle import tiny_config
+from reshard.commands._bench_background import compile_plans, format_report, measure
 from switching import Switch
 
 HOSTS, RANKS_PER_HOST, RUNS = 3, 2, 3
@@ -32,6 +37,16 @@ SWITCHES = [
     ("fsdp2", "hf:replicas=4", "separate"),
     ("fsdp2:dp=6", "vllm:replicas=6", "colocated"),
 ]
+MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M", 7
+BACKGROUND_SWITCHES = [
+    ("fsdp2:dp=2,dtype=float32", "vllm:replicas=2"),
+    ("fsdp2:dp=2", "vllm:replicas=4"),
+]
+PREDICTED = {
+    "seconds": "estimated_seconds",
+    "stall": "trainer_stall_seconds",
+    "pause": "engine_pause_seconds",
+}
 
 
 def time_runs(rank, switch, hosts):
@@ -49,6 +64,29 @@ def predicted_and_measured(hosts, train, rollout, **options):
     by_rank = switch.launch(time_runs, hosts)
     measured = statistics.median(map(max, zip(*by_rank, strict=True)))
     return switch.plan.explain()["estimated_seconds"], measured
+
+
+def time_background(rank, hosts, plans, options, trainers):
+    # The group that deals out the versions stays on loopback.
+    hosts.enter(0 if rank < trainers else 1 + (rank - trainers) // RANKS_PER_HOST)
+    return measure(torch.device("cpu"), plans, options)
+
+
+def background():
+    options = argparse.Namespace(model=MODEL, lr=[1e-6, 1e-5], repeats=STEPS, transport="auto")
+    with make_hosts(HOSTS, LINK_RATE) as hosts:
+        for train, rollout in BACKGROUND_SWITCHES:
+            flags = {"train": train, "rollout": rollout, "placement": "separate", "device": "cpu"}
+            plans = compile_plans(MODEL, flags | {"cluster": CLUSTER}, delta=True)
+            facts = plans["delta"].explain()
+            arguments = hosts, plans, options, len(facts["train_ranks"])
+            report = run_ranks(time_background, facts["ranks"], *arguments, timeout=1800)[0]
+            print(format_report(report))
+            whole = report["syncs"]["background"]
+            for name, key in PREDICTED.items():
+                measured = statistics.median(sample[name] for sample in whole)
+                print(f"Whole, {name}: predicted {facts[key]:.3f} s, measured {measured:.3f} s")
+            print(flush=True)
 
 
 def main():
@@ -69,4 +107,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    background() if sys.argv[1:] == ["background"] else main()

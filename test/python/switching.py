@@ -31,11 +31,14 @@ class Switch:
         """Calls worker(rank, switch, *args) on the plan's ranks, and on `extra` more."""
         return run_ranks(worker, self.ranks + extra, self, *args, **{"group": False} | options)
 
+    def checkpoint(self, version):
+        return make_checkpoint(self.config, version)
+
     def source(self, rank, version):
-        return self.train.shard(make_checkpoint(self.config, version), rank)
+        return self.train.shard(self.checkpoint(version), rank)
 
     def expected(self, rank, version):
-        return self.rollout.shard(self.train.cast(make_checkpoint(self.config, version)), rank)
+        return self.rollout.shard(self.train.cast(self.checkpoint(version)), rank)
 
     def tensors(self, rank):
         """The train side at version 0, and a poisoned rollout side."""

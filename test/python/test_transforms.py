@@ -60,7 +60,7 @@ class Transformed(Switch):
         return tensors
 
     def expected(self, rank, version):
-        weights = self.train.cast(make_checkpoint(self.config, version))
+        weights = self.train.cast(self.checkpoint(version))
         for name, (a, b) in self.adapters(version).items():
             scale = self.train.size("lora_alpha") / self.train.size("lora")
             weights[name] = weights[name].float() + scale * (b @ a)

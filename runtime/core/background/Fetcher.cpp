@@ -121,7 +121,8 @@ void Fetcher::decode(Arrival arrival) {
     if (*count <= std::ssize(room))
       part.changes = room.first(*count);
   }
-  if (digestOf(image.bytesOf(part)) != arrival.header.digest)
+  if ((length == 0 ? part.base : digestOf(image.bytesOf(part))) !=
+      arrival.header.digest)
     throw Error(ErrorKind::Mismatch, "a part has come damaged");
   part.digest = arrival.header.digest;
 }

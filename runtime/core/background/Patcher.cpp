@@ -9,6 +9,8 @@ namespace {
 
 /// Shorter rows take longer to hash than to copy.
 constexpr int64_t leastRowBytes = 256;
+/// With more changes, so many cache lines are written that all may as well be.
+constexpr int64_t leastBytesPerChange = 128;
 
 /// Whether the copy moves long rows unchanged, in the order of the image.
 bool movesRows(const Copy &copy) {
@@ -20,10 +22,54 @@ bool movesRows(const Copy &copy) {
          (row >= leastRowBytes || copy.shape[0] * copy.shape[1] == 1);
 }
 
+/// Goes through the tensors' bytes of one part, and writes the changes of each
+/// piece once that has been hashed, while it is still in the nearest cache.
+class PatchingReader {
+public:
+  PatchingReader(std::span<const std::span<std::byte>> rows, const Part &part)
+      : rows(rows), changes(*part.changes), width(part.width) {}
+
+  Bytes next() {
+    constexpr size_t pieceBytes = size_t{16} << 10;
+    if (width == 2)
+      write<2>();
+    else
+      width == 1 ? write<1>() : write<4>();
+    start += piece.size();
+    if (rest.empty() && !rows.empty()) {
+      rest = rows.front();
+      rows = rows.subspan(1);
+    }
+    piece = rest.first(std::min(rest.size(), pieceBytes));
+    rest = rest.subspan(piece.size());
+    return piece;
+  }
+
+private:
+  template <int Width> void write() {
+    // Local copies stay in registers, which stores of bytes could not reach.
+    const Change *change = changes.data(), *last = change + changes.size();
+    std::byte *data = piece.data();
+    size_t first = start, end = start + piece.size();
+    for (; change != last && change->offset < end; ++change)
+      std::memcpy(data + (change->offset - first), &change->value, Width);
+    changes = {change, last};
+  }
+
+  std::span<const std::span<std::byte>> rows;
+  std::span<const Change> changes;
+  int width;
+  std::span<std::byte> piece;
+  std::span<std::byte> rest;
+  /// Where `piece` lies in the part.
+  size_t start = 0;
+};
+
 } // namespace
 
 Patcher::Patcher(Binding &binding) : binding(binding) {
-  CopyTable table{.numBases = static_cast<int32_t>(binding.bases.size())};
+  CopyTable table{.numBases = static_cast<int32_t>(binding.bases.size()),
+                  .writesMuch = true};
   CopyBuilder builder(binding.plan->layouts, {}, binding.inputs.rollout,
                       binding.inputs.workspace, table);
   for (const ImageStream &stream : binding.image->streams)
@@ -68,7 +114,8 @@ void Patcher::addStream(const ImageStream &stream, CopyBuilder &builder,
 
 bool Patcher::isPromising(const Target &target) {
   const Part &part = *target.part;
-  return !target.rows.empty() && part.changes && part.base == target.written;
+  return !target.rows.empty() && part.changes && part.base == target.written &&
+         std::ssize(*part.changes) * leastBytesPerChange <= part.bytes.size();
 }
 
 bool Patcher::pays() const {
@@ -79,42 +126,26 @@ bool Patcher::pays() const {
 }
 
 bool Patcher::patch(const Target &target) const {
-  static constexpr std::array<std::byte, streamAlignment> zeros{};
   const Part &part = *target.part;
-  std::byte *const *bases = binding.bases.data();
-  std::vector<Bytes> pieces;
-  int64_t end = 0;
+  std::array<std::byte, streamAlignment> zeros{};
+  std::vector<std::span<std::byte>> rows;
+  int64_t filled = 0;
   auto padTo = [&](int64_t offset) {
-    if (offset > end)
-      pieces.emplace_back(zeros.data(), offset - end);
+    if (offset > filled)
+      rows.emplace_back(zeros.data(), offset - filled);
   };
   for (const auto &[offset, bytes, copy] : target.rows) {
     padTo(offset);
     for (int64_t i = 0; i < copy.shape[0]; ++i)
       for (int64_t j = 0; j < copy.shape[1]; ++j)
-        pieces.emplace_back(copy.target.at(bases, i, j, 0),
-                            copy.shape[2] * byteWidth(copy.to));
-    end = offset + bytes;
+        rows.emplace_back(copy.target.at(binding.bases.data(), i, j, 0),
+                          copy.shape[2] * byteWidth(copy.to));
+    filled = offset + bytes;
   }
   padTo(part.bytes.size());
-  if (bestScans().digest(pieces) != part.base)
-    return false;
-
   // The same changes took the image from that digest to the one it has now.
-  auto piece = pieces.begin();
-  size_t start = 0;
-  for (Change change : *part.changes) {
-    while (change.offset - start >= piece->size())
-      start += piece++->size();
-    if (piece->data() == zeros.data())
-      return false;
-    auto *place = const_cast<std::byte *>(&(*piece)[change.offset - start]);
-    if (part.width == 2)
-      std::memcpy(place, &change.value, 2);
-    else
-      std::memcpy(place, &change.value, part.width);
-  }
-  return true;
+  PatchingReader reader(rows, part);
+  return bestScans().digestPieces([&] { return reader.next(); }) == part.base;
 }
 
 void Patcher::write() {

@@ -8,8 +8,8 @@
 
 namespace reshard {
 
-/// It trusts nothing about the tensors: it hashes a part there first, and
-/// writes the part whole unless they hold the delta's base.
+/// It trusts nothing about the tensors: it hashes each part there, and
+/// writes the part whole unless they held the delta's base.
 class Patcher {
 public:
   /// The device must have host threads.

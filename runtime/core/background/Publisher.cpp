@@ -4,9 +4,17 @@
 
 #include <cmath>
 #include <cstring>
+#include <ctime>
 #include <ranges>
 
 namespace reshard {
+
+static double threadSeconds() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) +
+         static_cast<double>(time.tv_nsec) / 1e9;
+}
 
 Publisher::Publisher(const Setup &given, Ranks engines, Image *image)
     : setup(given), image(image), store(setup.store, setup.wait()),
@@ -217,21 +225,23 @@ void Publisher::publish(const Version &version) {
 }
 
 void Publisher::encodeAll() {
-  Clock::time_point start = Clock::now();
+  std::atomic<double> spent = 0;
   std::optional<Error> failure;
   for (Part &part : image->parts)
     part.base = std::exchange(part.digest, 0);
   try {
     pool.forEach(std::ssize(order), [&](int64_t index) {
       stop.check();
+      double start = threadSeconds();
       encodePart(*order[index]);
+      spent += threadSeconds() - start;
     });
   } catch (const std::exception &error) {
     failure.emplace(ErrorKind::Memory,
                     concat("cannot encode the version: ", error.what()));
   }
   std::lock_guard lock(mutex);
-  encodeSeconds = secondsSince(start);
+  encodeSeconds = spent;
   encodeFailure = failure;
   changed.notify_all();
 }
@@ -278,7 +288,6 @@ void Publisher::awaitSent(RunStats &stats) {
   if (encodeFailure)
     throw Error(*encodeFailure);
   stats.phases.emplace_back("encode", *encodeSeconds);
-  stats.bytesSent = 0;
   for (const auto &[rank, taker] : takers)
     if (taker.status.done == offer.version.id)
       stats.bytesSent += taker.status.bytes;

@@ -82,7 +82,7 @@ private:
   bool isOpen = false;
   std::optional<Error> refusal;
   Offer offer;
-  /// Set once the version is encoded.
+  /// Of processor time. It is set once the version is encoded.
   std::optional<double> encodeSeconds;
   std::optional<Error> encodeFailure;
 

@@ -84,6 +84,8 @@ void Subscriber::follow(Link &link) {
       }
       if (isConnected)
         converse(link, socket);
+      // Whoever has refused it will not think better at once.
+      stop.sleep(setup.patience());
     } catch (const std::exception &cause) {
       const auto *error = dynamic_cast<const Error *>(&cause);
       std::lock_guard lock(mutex);
@@ -260,24 +262,30 @@ void Subscriber::beginIfDue() {
 
 std::optional<Error> Subscriber::awaitOrigins() {
   WaitPolicy policy = ownRefusal ? setup.farewell() : setup.wait();
+  std::optional<Error> refusal = ownRefusal;
   std::vector<Rank> absent;
   std::string trouble;
+  Clock::time_point start = Clock::now();
   for (Deadline deadline(policy); !deadline.expired();) {
     std::unique_lock lock(mutex);
     changed.wait_for(lock, Deadline::slice);
     absent.clear();
     for (const Link &link : links) {
-      if (link.refusal && !ownRefusal)
-        return link.refusal;
+      // Each origin stays until it has given its refusal, so all are heard out.
+      if (link.refusal && !refusal) {
+        refusal = link.refusal;
+        policy.seconds =
+            std::min(policy.seconds, secondsSince(start) + setup.patience());
+      }
       if (!link.isWelcome && !link.refusal) {
         absent.push_back(link.origin);
         trouble = link.trouble;
       }
     }
     if (absent.empty())
-      return ownRefusal;
+      return refusal;
   }
-  return ownRefusal.value_or(
+  return refusal.value_or(
       Error(ErrorKind::Timeout,
             concat("timed out after ", policy.seconds,
                    " s waiting for the train side of ", nameRanks(absent),
@@ -370,10 +378,12 @@ void Subscriber::release(bool taken) {
   std::lock_guard lock(mutex);
   if (taken)
     spent = target.id;
-  else
-    // The engine has heard of it, and may now wait for a new trainer.
-    for (Link &link : links)
+  // Once it has heard that the trainer has gone, it may wait for a new one.
+  for (Link &link : links)
+    if (!taken) {
       link.isLost = false;
+      link.refusal.reset();
+    }
   wish.reset();
   isClaimed = false;
   changed.notify_all();

@@ -168,8 +168,15 @@ void Switch::meet() {
 void Switch::introduce() {
   uint64_t initial = job.initialSeed();
   Rank leader = rank;
-  if (isEngine)
-    leader = ranksAlong(binding()->plan->layouts.rollout, "tp", rank).front();
+  // A mesh that was read from unlike servers has them all in one group, though
+  // in a background sync each binds by itself.
+  if (isEngine) {
+    std::vector<Rank> group =
+        ranksAlong(binding()->plan->layouts.rollout, "tp", rank);
+    leader = *std::ranges::find_if(group, [&](Rank each) {
+      return binding()->roles.has(each, Side::Rollout);
+    });
+  }
   if (isEngine && offloadsInTransfer())
     arrivingBytes = arrivingBytesOf(*binding());
   if (binding() && offloadsInTransfer())

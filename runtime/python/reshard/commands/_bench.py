@@ -16,6 +16,7 @@ from reshard._executor import Executor
 from reshard._native import _C
 from reshard._plan import Plan
 from reshard.commands._baselines import Floor, Gather, PointToPoint, Workload
+from reshard.commands._bench_background import bench_background, compile_plans
 from reshard.commands._bench_memory import Managed, bench_memory, compile_managed, format_memory
 from reshard.commands._emulation import NO_TIMINGS, is_emulated
 from reshard.commands._launch import add_rank_options, launch, progress
@@ -61,16 +62,31 @@ def main(argv: list[str]) -> int:
         default=10,
         help="offloads over which growth is measured (default 10)",
     )
+    parser.add_argument(
+        "--background", action="store_true", help="time a background sync's stalls instead"
+    )
+    parser.add_argument(
+        "--delta", action="store_true", help="the same, and the deltas of real AdamW steps"
+    )
+    parser.add_argument(
+        "--lr", type=float, nargs="+", default=[1e-6, 1e-5], help="of those (default 1e-6 1e-5)"
+    )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     add_rank_options(parser)
     options = parser.parse_args(argv)
 
     names = ("train", "rollout", "placement", "staging", "cluster", "device")
     flags = {name: getattr(options, name) for name in names}
+    if in_background := options.background or options.delta:
+        flags["placement"] = flags["placement"] or "separate"
     plan = compile(options.model, **flags)
     layouts = _C.Plan(plan.data)
     if any(tensor.role != "weight" for tensor in layouts.tensors()):
         raise Error("the baselines neither quantise nor merge LoRA; try the layouts without those")
+    if in_background:
+        plans = compile_plans(options.model, flags, options.delta)
+        launch(bench_background, layouts.world_size, options.device, plans, options)
+        return 0
     managed = None if "memory" in options.skip else compile_managed(options.model, flags)
     launch(_bench_rank, layouts.world_size, options.device, plan, managed, options)
     return 0

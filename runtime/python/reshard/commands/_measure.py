@@ -25,7 +25,7 @@ def from_all_ranks(value: Any) -> list[Any]:
     return values
 
 
-def _wait_for_all(device: torch.device) -> None:
+def wait_for_all(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     dist.all_reduce(torch.zeros(1))
@@ -38,10 +38,10 @@ def time_in_turn(
     seconds = torch.zeros(len(methods), repeats, dtype=torch.float64)
     for repeat in progress(range(repeats), "timing"):
         for index, method in enumerate(methods.values()):
-            _wait_for_all(device)
+            wait_for_all(device)
             start = time.perf_counter()
             method()
-            _wait_for_all(device)
+            wait_for_all(device)
             seconds[index, repeat] = time.perf_counter() - start
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     return {
