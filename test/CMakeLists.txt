@@ -12,6 +12,7 @@ function(reshard_add_unit_test name)
 endfunction()
 
 add_subdirectory(plan)
+add_subdirectory(delta)
 if(RESHARD_RUNTIME)
   add_subdirectory(runtime)
   add_subdirectory(memory)

@@ -37,7 +37,9 @@ const Scans &scalarScans() {
 }
 
 const Scans &bestScans() {
-  static const Scans &best = avx2Scans() ? *avx2Scans() : scalarScans();
+  static const Scans &best = avx512Scans() ? *avx512Scans()
+                             : avx2Scans() ? *avx2Scans()
+                                           : scalarScans();
   return best;
 }
 

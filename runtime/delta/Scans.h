@@ -31,8 +31,9 @@ struct Scans {
 };
 
 const Scans &scalarScans();
-/// Null unless the processor has AVX2 and BMI.
+/// Each is null unless the processor has those instructions.
 const Scans *avx2Scans();
+const Scans *avx512Scans();
 const Scans &bestScans();
 
 inline uint64_t digestOf(Bytes bytes) { return bestScans().digest(bytes); }

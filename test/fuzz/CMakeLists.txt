@@ -1,10 +1,10 @@
-# `tools/dev fuzz` builds and runs these. A finding becomes a case in test/import or test/plan.
+# `tools/dev fuzz` builds and runs these. A finding becomes a case in test/import, test/plan or test/delta.
 set(RESHARD_FUZZ_SECONDS 60 CACHE STRING "How long each fuzzer runs")
 add_custom_target(fuzz)
 
-foreach(name ImportFuzzer PlanFuzzer)
+foreach(name ImportFuzzer PlanFuzzer DeltaFuzzer)
   add_executable(${name} ${name}.cpp ${PROJECT_SOURCE_DIR}/test/import/Inspect.cpp)
-  target_link_libraries(${name} PRIVATE ReshardImport)
+  target_link_libraries(${name} PRIVATE ReshardImport ReshardDelta)
   target_link_options(${name} PRIVATE -fsanitize=fuzzer,address,undefined)
   set(corpus ${CMAKE_CURRENT_BINARY_DIR}/${name}.corpus)
   file(MAKE_DIRECTORY ${corpus})

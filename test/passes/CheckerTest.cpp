@@ -274,8 +274,8 @@ TEST(PlanFile, RefusesDamage) {
   EXPECT_THAT(parse(""), HasSubstr("not a reshard plan"));
   EXPECT_THAT(parse(bytes.substr(0, 10)), HasSubstr("cut short"));
   EXPECT_THAT(parse(bytes + "x"), HasSubstr("after its header"));
-  EXPECT_THAT(parse(std::string(bytes).replace(4, 1, "\x04")),
-              HasSubstr("format version 4"));
+  EXPECT_THAT(parse(std::string(bytes).replace(4, 1, "\x05")),
+              HasSubstr("format version 5"));
   std::mt19937 random(1); // NOLINT(bugprone-random-generator-seed)
   for (int trial = 0; trial < 200; ++trial) {
     std::string flipped = bytes;

@@ -9,8 +9,10 @@ import argparse
 import statistics
 import sys
 
+import reshard
 import torch
 from hosts import make_hosts
+from huggingface_hub import snapshot_download
 from launcher import connect_store, run_ranks
 from oracle import tiny_config
 from reshard.commands._bench_background import compile_plans, format_report, measure
@@ -72,20 +74,31 @@ def time_background(rank, hosts, plans, options, trainers):
     return measure(torch.device("cpu"), plans, options)
 
 
+def print_predictions(model, flags, report):
+    """Of the machine, the simulator is told only the links' rate and that of a local copy."""
+    samples, engine = report["syncs"]["background"], report["engine_bytes"]
+    measured = {name: statistics.median(each[name] for each in samples) for name in samples[0]}
+    memory = {"bandwidth": 2 * engine / measured["engine_copy"], "latency": "10us"}
+    flags = flags | {"cluster": CLUSTER | {"device": memory}, "background": True}
+    facts = reshard.compile(model, **flags).explain()
+    for name, key in PREDICTED.items():
+        print(f"Whole, {name}: predicted {facts[key]:.3f} s, measured {measured[name]:.3f} s")
+
+
 def background():
-    options = argparse.Namespace(model=MODEL, lr=[1e-6, 1e-5], repeats=STEPS, transport="auto")
+    # The hosts reach no hub.
+    model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    options = argparse.Namespace(model=model, lr=[1e-6, 1e-5], repeats=STEPS, transport="auto")
     with make_hosts(HOSTS, LINK_RATE) as hosts:
         for train, rollout in BACKGROUND_SWITCHES:
             flags = {"train": train, "rollout": rollout, "placement": "separate", "device": "cpu"}
-            plans = compile_plans(MODEL, flags | {"cluster": CLUSTER}, delta=True)
+            plans = compile_plans(model, flags | {"cluster": CLUSTER}, delta=True)
             facts = plans["delta"].explain()
             arguments = hosts, plans, options, len(facts["train_ranks"])
             report = run_ranks(time_background, facts["ranks"], *arguments, timeout=1800)[0]
             print(format_report(report))
-            whole = report["syncs"]["background"]
-            for name, key in PREDICTED.items():
-                measured = statistics.median(sample[name] for sample in whole)
-                print(f"Whole, {name}: predicted {facts[key]:.3f} s, measured {measured:.3f} s")
+            report["engine_bytes"] = plans["background"].explain()["engine_host_buffer_bytes"]
+            print_predictions(model, flags, report)
             print(flush=True)
 
 

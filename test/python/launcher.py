@@ -42,34 +42,65 @@ def run_ranks(function, count, *args, timeout=120, group=True, doomed=(), per_gp
     nothing waits for them, and their result is None. If the test runs on CUDA, `per_gpu`
     consecutive processes have the same current GPU. No child outlives the call.
     """
-    listener = socket.create_server(("127.0.0.1", 0), backlog=128)
-    port = listener.getsockname()[1]
-    server = dist.TCPStore(
-        "127.0.0.1",
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
-    processes, pipes = [], []
-    try:
-        for rank in range(count):
-            pipe, child_pipe = _context.Pipe()
-            pipes.append(pipe)
-            setting = (rank, count if group else None, per_gpu, port, dict(os.environ))
-            process = _context.Process(target=_main, args=(child_pipe, setting, function, args))
-            process.start()
-            processes.append(process)
-            child_pipe.close()
-        return _collect(processes, pipes, doomed, timeout)
-    finally:
-        for process in processes:
-            process.kill()
-        for process in processes:
-            process.join()
-        for pipe in pipes:
-            pipe.close()
-        del server
+    with Launch(function, count, *args, group=group, per_gpu=per_gpu) as launch:
+        return _collect(launch.processes, launch.pipes, doomed, timeout)
+
+
+class Launch:
+    """The processes of `run_ranks`, for a test that acts on them while they run."""
+
+    def __init__(self, function, count, *args, group=True, per_gpu=1):
+        listener = socket.create_server(("127.0.0.1", 0), backlog=128)
+        port = listener.getsockname()[1]
+        self.store = dist.TCPStore(
+            "127.0.0.1",
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        self._setting = (count if group else None, per_gpu, port, dict(os.environ))
+        self._work, self._count = (function, args), count
+        self.processes, self.pipes = [], []
+
+    def __enter__(self):
+        try:
+            for rank in range(self._count):
+                process, pipe = self._start(rank)
+                self.processes.append(process)
+                self.pipes.append(pipe)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self._end(range(len(self.processes)))
+        del self.store
+
+    def restart(self, rank):
+        self._end([rank])
+        self.processes[rank], self.pipes[rank] = self._start(rank)
+
+    def check(self):
+        """For ranks that are meant to go on for ever: raises the first failure."""
+        if wait(self.pipes, 0):
+            _collect(self.processes, self.pipes, (), 0)
+
+    def _start(self, rank):
+        pipe, child_pipe = _context.Pipe()
+        arguments = (child_pipe, (rank, *self._setting), *self._work)
+        process = _context.Process(target=_main, args=arguments)
+        process.start()
+        child_pipe.close()
+        return process, pipe
+
+    def _end(self, ranks):
+        for rank in ranks:
+            self.processes[rank].kill()
+        for rank in ranks:
+            self.processes[rank].join()
+            self.pipes[rank].close()
 
 
 def _collect(processes, pipes, doomed, timeout):

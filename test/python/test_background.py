@@ -176,6 +176,28 @@ def test_either_side_can_bind_anew_by_itself(mode):
     Stepping(*PAIRS, delta=mode == "delta", background=True).launch(come_back)
 
 
+def follow_each_other(rank, switch, other):
+    """Executors of one name, where either side may be the first to go on to the next."""
+    for turn, each in enumerate([switch, switch, other, switch, switch, other]):
+        process = Process(rank, each)
+        if process.train:
+            assign(process.train, each.source(rank, turn))
+        process.executor.run()
+        if process.rollout:
+            assert_same(process.rollout, each.expected(rank, turn))
+        time.sleep(0.3 * (bool(process.train) == (turn < 3)))
+        process.executor.close()
+
+    side_by_side = [Process(rank, each) for each in (switch, other, switch)]
+    for version, process in enumerate(side_by_side * 2):
+        process.sync(version)
+
+
+def test_executors_of_one_name_never_take_each_others_weights():
+    layouts = TINY, "fsdp2:dp=2", "vllm:tp=2"
+    Stepping(*layouts).launch(follow_each_other, Stepping(*layouts, staging="1MiB"))
+
+
 def err(rank, switch):
     process = Process(rank, switch, timeout=3)
     process.sync(1)

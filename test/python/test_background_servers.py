@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 import reshard
@@ -55,6 +56,7 @@ def syncs(rank, one, two):
         assert_serve([one, two], 7)
 
         on_first(lambda: two.call("restart"))
+        time.sleep(1)  # No real server is back before the trainer has seen it go.
         executor.run(model.become(8))
         assert_serve([one, two], 8)
 

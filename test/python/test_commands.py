@@ -12,6 +12,7 @@ import reshard
 import torch
 from devices import device_type
 from oracle import FINAL_NORM, make_checkpoint, tiny_config
+from reshard.commands._bench_background import format_report
 from reshard.commands._run import main
 from safetensors.torch import save_file
 from switching import refusal
@@ -112,6 +113,22 @@ def test_bench(model, layouts):
     assert 0 < report["bytes_moved"] <= report["rollout_bytes"]
     assert report["offload"]["methods"].keys() == {"reshard", "per_tensor", "copy"}
     assert 0 < report["peak"]["measured_bytes"] <= report["peak"]["planned_bytes"]
+
+
+def test_bench_of_deltas(model):
+    config = tiny_config(hidden_size=128, intermediate_size=512, head_dim=32, vocab_size=256)
+    (model := model / "wider.json").write_text(json.dumps(config))
+    options = "--train fsdp2:dp=2,dtype=float32 --rollout vllm --delta --lr 1e-6 --repeats 2"
+    report = json.loads(reshard_command("bench", model, *options.split(), "--json"))
+    rows = report["syncs"]
+    assert rows.keys() == {"blocking", "background", "delta, dense", "delta, lr 1e-06"}
+    whole = rows["blocking"][0]["bytes"]
+    assert (
+        rows["background"][0]["bytes"] == whole <= rows["delta, dense"][0]["bytes"] < 1.02 * whole
+    )
+    for step in rows["delta, lr 1e-06"]:
+        assert 0 < step["entropy"] < step["bytes"] < step["index and value"] < whole / 2
+    assert "best other, x reshard" in format_report(report)
 
 
 @pytest.mark.emulated

@@ -23,8 +23,11 @@ def test_every_version_has_a_plan_and_ir():
 @pytest.mark.parametrize("route", ["pulls", "hosts"])
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_saved_files_run(path, route):
-    switch = Switch(tiny_config(), "fsdp2:dp=6,dtype=float32", "vllm:tp=2,replicas=3", route)
-    switch.plan = reshard.Plan.load(path) if path.suffix == ".rplan" else reshard.compile(path)
+    plan = reshard.Plan.load(path) if path.suffix == ".rplan" else reshard.compile(path)
+    placement = "separate" if plan.explain()["background"] else "colocated"
+    layouts = "fsdp2:dp=6,dtype=float32", "vllm:tp=2,replicas=3"
+    switch = Switch(tiny_config(), *layouts, route, placement=placement)
+    switch.plan = plan
     switch.plan.verify()
     switch.launch(sync_twice)
 
@@ -41,7 +44,11 @@ def relay(rank, plan, transport):
     return stats.bytes_received
 
 
-@pytest.mark.parametrize("transport", ["auto", "collective"])
-def test_the_hand_written_relay_runs(transport):
-    plan = reshard.compile(ROOT / "docs/examples/relay.mlir")
-    assert run_ranks(relay, 3, plan, transport) == [0, 160, 160]
+@pytest.mark.parametrize(
+    ("name", "transport"), [("relay", "auto"), ("relay", "collective"), ("background", "auto")]
+)
+def test_hand_written_rounds_run(name, transport):
+    plan = reshard.compile(ROOT / f"docs/examples/{name}.mlir")
+    # With deltas, each of the two streams has a header too.
+    size = 160 if name == "relay" else 160 + 2 * 12
+    assert run_ranks(relay, 3, plan, transport) == [0, size, size]

@@ -8,11 +8,11 @@ add_library(ReshardConformance OBJECT
 target_link_libraries(ReshardConformance PUBLIC ReshardTestModels GTest::gmock)
 target_compile_options(ReshardConformance PRIVATE -O0)
 set(plan_folder ${CMAKE_CURRENT_BINARY_DIR}/plans)
-set_source_files_properties(CompiledTest.cpp PROPERTIES
+set_source_files_properties(BackgroundTest.cpp CompiledTest.cpp PROPERTIES
   COMPILE_DEFINITIONS RESHARD_TEST_PLANS="${plan_folder}")
 
 reshard_add_unit_test(RuntimeTests
-  SOURCES CastTest.cpp CpuTest.cpp SocketNetwork.cpp
+  SOURCES BackgroundTest.cpp CastTest.cpp CpuTest.cpp SocketNetwork.cpp
   LIBRARIES ReshardConformance ReshardCpu)
 
 reshard_add_unit_test(ScaleTests SOURCES ScaleTest.cpp LIBRARIES ReshardCore)
@@ -47,5 +47,8 @@ add_test_plan(lora experts fsdp2:dp=3,lora=3,lora_alpha=5 vllm:tp=2,ep=2 4KiB)
 add_test_plan(fp8 blocks fsdp2:dp=3 vllm:tp=2,quant=fp8 40KiB)
 add_test_plan(fp8-lora blocks fsdp2:dp=3,lora=2,lora_alpha=1,lora_targets=o_proj+k_proj
   vllm:quant=fp8 1MiB)
+add_test_plan(background blocks fsdp2:dp=3,lora=2,lora_alpha=1,lora_targets=o_proj
+  vllm:quant=fp8,replicas=2 1MiB --placement separate --background)
+add_test_plan(deltas blocks fsdp2:dp=2 vllm:replicas=4 1MiB --placement separate --delta)
 add_custom_target(ReshardTestPlans DEPENDS ${plans})
 add_dependencies(ReshardConformance ReshardTestPlans)

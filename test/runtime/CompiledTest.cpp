@@ -1,6 +1,7 @@
-// Conformance on the compiler's own plans, which CMakeLists.txt lists.
+// Conformance on the compiler's own plans.
 
 #include "runtime/plan/PlanFile.h"
+#include "test/runtime/CompiledPlans.h"
 #include "test/runtime/Job.h"
 
 namespace reshard::test {
@@ -9,12 +10,10 @@ namespace {
 class Compiled : public testing::TestWithParam<test::Setup> {
 protected:
   void SetUp() override {
-    const char *given = std::getenv("RESHARD_TEST_PLANS");
-    std::filesystem::path folder = given ? given : RESHARD_TEST_PLANS;
-    if (!given && !exists(folder))
-      GTEST_SKIP() << "this build has no compiler, and RESHARD_TEST_PLANS "
-                      "names no folder of compiled plans";
-    for (const auto &entry : std::filesystem::directory_iterator(folder))
+    std::optional<std::filesystem::path> folder = compiledPlans();
+    if (!folder)
+      GTEST_SKIP() << noCompiledPlans;
+    for (const auto &entry : std::filesystem::directory_iterator(*folder))
       plans.push_back(entry.path());
     std::ranges::sort(plans);
     ASSERT_FALSE(plans.empty());

@@ -40,14 +40,23 @@ def weight_shapes(config: PreTrainedConfig, tp: int) -> dict[str, tuple[int, ...
 
 
 class Engine:
-    """One rank of an engine. It reads no checkpoint: its weights are NaN until the first sync."""
+    """One rank of an engine. It reads no checkpoint: its weights are NaN until the first sync.
 
-    def __init__(self, options: argparse.Namespace, replica: int, device: torch.device) -> None:
+    It computes in fp32, whatever `dtype` it keeps them in.
+    """
+
+    def __init__(
+        self,
+        options: argparse.Namespace,
+        replica: int,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         self.options, self.replica, self.device = options, replica, device
         self.config, self.task = load_config(options.model), Task(options.model)
         self.rotary = LlamaRotaryEmbedding(self.config).to(device)
         self.weights = {
-            name: torch.full(shape, torch.nan, device=device)
+            name: torch.full(shape, torch.nan, dtype=dtype, device=device)
             for name, shape in weight_shapes(self.config, options.tp).items()
         }
 
@@ -94,13 +103,14 @@ class Engine:
             dist.all_reduce(part, group=group)
             return part
 
-        words = self.weights["model.embed_tokens.weight"]
+        words = self._weight("model.embed_tokens")
         own = tokens // len(words) == group.rank()
         x = summed(words[tokens % len(words)] * own.unsqueeze(-1))
         for index in range(self.config.num_hidden_layers):
             x = x + summed(self._attention(x, index, cache))
             x = x + summed(self._mlp(x, index))
-        logits = self._norm(x[:, -1], "model.norm") @ self.weights.get("lm_head.weight", words).T
+        head = words if self.config.tie_word_embeddings else self._weight("lm_head")
+        logits = self._norm(x[:, -1], "model.norm") @ head.T
         parts = [torch.empty_like(logits) for _ in range(group.size())]
         dist.all_gather(parts, logits, group=group)
         return torch.cat(parts, 1)[:, : self.config.vocab_size].log_softmax(1)
@@ -126,9 +136,12 @@ class Engine:
         gate, up = self._linear(x, f"{layer}.mlp.gate_up_proj").chunk(2, -1)
         return self._linear(functional.silu(gate) * up, f"{layer}.mlp.down_proj")
 
+    def _weight(self, name: str) -> Tensor:
+        return self.weights[f"{name}.weight"].float()
+
     def _linear(self, x: Tensor, name: str) -> Tensor:
-        return functional.linear(x, self.weights[f"{name}.weight"])
+        return functional.linear(x, self._weight(name))
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
-        weight = self.weights[f"{name}.weight"]
+        weight = self._weight(name)
         return functional.rms_norm(x, weight.shape, weight, self.config.rms_norm_eps)

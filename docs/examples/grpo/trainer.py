@@ -11,7 +11,7 @@ import torch.distributed as dist
 from engine import Batch
 from task import ANSWER_TOKENS, load_config
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
@@ -60,16 +60,28 @@ def grpo_loss(current: Tensor, sampled: Tensor, reference: Tensor, advantage: Te
 
 
 class Trainer:
-    """One rank of the trainer, which spans the default process group."""
+    """One rank of the trainer, which spans `group` or else the default process group.
 
-    def __init__(self, options: argparse.Namespace, device: torch.device) -> None:
-        self.device = device
+    If it `is_ahead`, batches come from the weights of the step before, rounded to bf16.
+    """
+
+    def __init__(
+        self,
+        options: argparse.Namespace,
+        device: torch.device,
+        group: dist.ProcessGroup | None = None,
+        is_ahead: bool = False,
+    ) -> None:
+        self.device, self.group = device, group or dist.group.WORLD
         self.policy = load_model(options)
         self.reference = copy.deepcopy(self.policy).requires_grad_(False)
-        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-        for model in (self.policy, self.reference):
+        # What the engines should have sampled from. It serves only to check them.
+        self.served = copy.deepcopy(self.reference) if is_ahead else None
+        mesh = DeviceMesh.from_group(self.group, device.type)
+        for model in filter(None, (self.policy, self.reference, self.served)):
             for module in [*model.model.layers, model]:
-                fully_shard(module, mesh=mesh, reshard_after_forward=model is self.reference)
+                fully_shard(module, mesh=mesh, reshard_after_forward=model is not self.policy)
+        self._note_served()
         reshard.offload(self.reference, frozen=True)
         self.optimizer = torch.optim.AdamW(self.policy.parameters(), options.lr, fused=True)
 
@@ -78,16 +90,26 @@ class Trainer:
         batch = {name: rows.to(self.device) for name, rows in batch.items()}
         with reshard.resident(self.reference), torch.no_grad():
             reference = log_probs_of(self.reference, batch["tokens"])
+        with torch.no_grad():
+            expected = log_probs_of(self.served, batch["tokens"]) if self.served else None
+        self._note_served()
         current = log_probs_of(self.policy, batch["tokens"])
         grpo_loss(current, batch["log_probs"], reference, batch["advantage"]).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-        reward = batch["reward"].mean() / dist.get_world_size()
-        gap = (current.detach() - batch["log_probs"]).abs().nan_to_num(torch.inf).max()
-        dist.all_reduce(reward)
-        dist.all_reduce(gap, dist.ReduceOp.MAX)
+        reward = batch["reward"].mean() / self.group.size()
+        expected = current.detach() if expected is None else expected
+        gap = (expected - batch["log_probs"]).abs().nan_to_num(torch.inf).max()
+        dist.all_reduce(reward, group=self.group)
+        dist.all_reduce(gap, dist.ReduceOp.MAX, self.group)
         return Outcome(reward.item(), gap.item())
+
+    @torch.no_grad()
+    def _note_served(self) -> None:
+        if self.served:
+            for served, own in zip(self.served.parameters(), self.policy.parameters(), strict=True):
+                served.copy_(own.bfloat16())
 
 
 def share_of(batch: Batch, index: int, count: int) -> Batch:

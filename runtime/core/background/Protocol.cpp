@@ -21,7 +21,10 @@ void fields(auto &visit, Is<Contact> auto &contact) {
         contact.endpoint.port, contact.token);
 }
 void fields(auto &visit, Is<Hello> auto &hello) {
-  visit(hello.contact, hello.checksum, hello.refusal);
+  visit(hello.contact, hello.checksum, hello.refusal, hello.isRejoining);
+}
+void fields(auto &visit, Is<Welcome> auto &welcome) {
+  visit(welcome.refusal, welcome.mayRetry);
 }
 void fields(auto &visit, Is<Status> auto &status) {
   visit(status.known, status.edition, status.wish, status.isBehind, status.done,
@@ -104,11 +107,13 @@ template <typename Message> Message decode(std::string bytes) {
 
 template std::string encode(const Contact &);
 template std::string encode(const Hello &);
+template std::string encode(const Welcome &);
 template std::string encode(const Status &);
 template std::string encode(const Offer &);
 template std::string encode(const Request &);
 template Contact decode(std::string);
 template Hello decode(std::string);
+template Welcome decode(std::string);
 template Status decode(std::string);
 template Offer decode(std::string);
 template Request decode(std::string);

@@ -1,9 +1,9 @@
 // What the processes of a background sync tell each other.
 //
 // Each of the trainer's ranks leaves its Contact in the store. An engine's rank
-// keeps one connection to each of its origins: a Hello, answered by a refusal
-// or none, and then Statuses, of which those that ask are answered by an Offer.
-// Weights take a connection for each stream: a Request, answered by its parts.
+// keeps one connection to each of its origins: a Hello, answered by a Welcome,
+// and then Statuses, of which those that ask are answered by an Offer. Weights
+// take a connection for each stream: a Request, answered by its parts.
 
 #ifndef RESHARD_RUNTIME_CORE_BACKGROUND_PROTOCOL_H
 #define RESHARD_RUNTIME_CORE_BACKGROUND_PROTOCOL_H
@@ -77,6 +77,14 @@ struct Hello {
   Contact contact;
   uint64_t checksum = 0;
   std::optional<Error> refusal;
+  /// An earlier trainer has let it in.
+  bool isRejoining = false;
+};
+
+struct Welcome {
+  std::optional<Error> refusal;
+  /// The refusal is only for now, and another trainer may be the right one.
+  bool mayRetry = false;
 };
 
 struct Status {

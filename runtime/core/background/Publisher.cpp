@@ -50,12 +50,44 @@ Publisher::~Publisher() {
   offered.notify_all();
   if (image)
     image->wake();
-  // The store may have gone, and the key may be a successor's by now.
+  // The store may have gone, and the key may be a successor's by now. It is
+  // only emptied, as a c10d client blocks on a key that goes while it reads it.
   refusalOf([&] {
     store.policy = {1};
     if (store.get(setup.contactKey(setup.rank)) == encode(server.contact()))
-      store.sweep();
+      store.set(setup.contactKey(setup.rank), "");
   });
+}
+
+/// Executors of one name follow each other, or live side by side, so a hello
+/// may be meant for another trainer than this.
+std::optional<Error> Publisher::reasonToRetry(const Hello &hello) {
+  bool isBinding = !isOpen || refusal;
+  if (hello.refusal && (!isBinding || hello.isRejoining))
+    return hello.refusal;
+  auto found = takers.find(hello.contact.rank);
+  bool isKnown = found != takers.end();
+  if (isBinding ||
+      (isKnown && found->second.contact.token == hello.contact.token))
+    return std::nullopt;
+  // One that was meant for this trainer has come while that was binding.
+  if (hello.isRejoining)
+    return Error(ErrorKind::Binding, "the trainer has bound without it");
+  if (!isKnown)
+    return std::nullopt;
+  Taker &taker = found->second;
+  if (taker.isConnected && !isSilent(taker))
+    return Error(ErrorKind::Binding, "another executor has bound this rank");
+  // A trainer that is about to close has nothing for a new engine. This one
+  // shows that it is not, by offering a version or by staying.
+  taker.isConnected = false;
+  taker.heard = Clock::now();
+  if (taker.successor.token != hello.contact.token)
+    taker.successor = {hello.contact.token, Clock::now(), offer.version.id};
+  if (taker.successor.version == offer.version.id &&
+      secondsSince(taker.successor.since) < setup.patience() / 2)
+    return Error(ErrorKind::Binding, "the trainer has yet to let it in");
+  return std::nullopt;
 }
 
 void Publisher::serve(Socket &socket) {
@@ -67,13 +99,10 @@ void Publisher::serve(Socket &socket) {
         {{rank, Error(ErrorKind::Binding,
                       concat("has a different plan from rank ", setup.rank,
                              "; load the same plan everywhere"))}});
-  auto answer = [&](const std::optional<Error> &reason) {
-    socket.sendMessage(Encoder().error(reason).bytes, policy);
-  };
   std::unique_lock lock(mutex);
-  if (hello.refusal && isOpen && !refusal) {
+  if (std::optional<Error> reason = reasonToRetry(hello)) {
     lock.unlock();
-    return answer(hello.refusal);
+    return socket.sendMessage(encode(Welcome{reason, true}), policy);
   }
   Taker &taker = takers[rank];
   int64_t connection = taker.connection + 1;
@@ -84,7 +113,7 @@ void Publisher::serve(Socket &socket) {
   stop.check();
   taker.heard = Clock::now();
   lock.unlock();
-  answer(refusal);
+  socket.sendMessage(encode(Welcome{refusal}), policy);
   lock.lock();
   taker.isAnswered = true;
   changed.notify_all();
@@ -102,6 +131,7 @@ void Publisher::converse(Socket &socket, Taker &taker, int64_t connection) {
     std::unique_lock lock(mutex);
     if (taker.connection != connection)
       return;
+    taker.isConnected = true;
     taker.heard = Clock::now();
     taker.status = status;
     changed.notify_all();

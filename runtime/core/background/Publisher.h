@@ -50,9 +50,16 @@ private:
     VersionId before;
     Clock::time_point heard;
     Status status;
+    /// Another executor that wants its place.
+    struct {
+      uint64_t token = 0;
+      Clock::time_point since;
+      VersionId version;
+    } successor;
   };
 
   void serve(Socket &socket);
+  std::optional<Error> reasonToRetry(const Hello &hello);
   void converse(Socket &socket, Taker &taker, int64_t connection);
   Offer offerFor(const Taker &taker) const;
   bool isSilent(const Taker &taker) const;

@@ -63,60 +63,76 @@ void Subscriber::close() {
 
 // The links' threads.
 
+/// Without a connection, it tries in turn the origin that it had, which may
+/// only be silent, and the one in the store, which may be another executor's.
 void Subscriber::follow(Link &link) {
-  WaitPolicy policy{2 * setup.patience()};
+  bool triesOwn = false;
   for (Clock::time_point since = Clock::now();;) {
-    bool isConnected = false;
+    std::optional<Socket> socket;
     try {
-      lookUp(link);
-      Socket socket = dial(*link.contact, Purpose::Subscribe, stop, policy);
-      socket.sendMessage(
-          encode(Hello{server.contact(), setup.checksum, ownRefusal}), policy);
-      std::optional<Error> refusal =
-          Decoder(socket.receiveMessage({setup.timeout})).error();
-      {
-        std::lock_guard lock(mutex);
-        link.refusal = refusal;
-        link.isWelcome = isConnected = !refusal;
-        link.isLost = false;
-        link.status.edition = 0;
-        changed.notify_all();
-      }
-      if (isConnected)
-        converse(link, socket);
-      // Whoever has refused it will not think better at once.
-      stop.sleep(setup.patience());
+      socket.emplace(subscribe(
+          link, triesOwn ? link.contact : lookUp(link, secondsSince(since))));
+      converse(link, *socket);
     } catch (const std::exception &cause) {
       const auto *error = dynamic_cast<const Error *>(&cause);
       std::lock_guard lock(mutex);
+      if (triesOwn && !socket && error && error->kind == ErrorKind::Peer) {
+        link.isGone = true;
+        link.isLost |= std::exchange(link.isCurrent, false);
+      }
       link.trouble = cause.what();
       link.offer = {};
-      // One that is only silent may yet come back.
-      if (!isConnected && error && error->kind == ErrorKind::Peer)
-        link.isLost |= std::exchange(link.isCurrent, false);
       changed.notify_all();
     }
-    if (isConnected)
+    triesOwn = link.hasJoined && !link.isGone && (socket || !triesOwn);
+    if (socket)
       since = Clock::now();
-    stop.sleep(std::clamp(secondsSince(since) / 8, 0.002, setup.beat()));
+    socket.reset();
+    stop.sleep(std::clamp(secondsSince(since) / 8, 0.002, setup.beat() / 2));
   }
 }
 
-/// A trainer that has been made anew has another contact.
-void Subscriber::lookUp(Link &link) {
+Contact Subscriber::lookUp(const Link &link, double secondsAlone) {
+  // A new trainer is first for new engines, unless this one waits for it. This
+  // one may be about to close.
+  if (std::unique_lock lock(mutex);
+      link.hasJoined && !wish && secondsAlone < setup.patience() / 2)
+    throw Error(ErrorKind::Peer, link.trouble);
   std::lock_guard lock(storeMutex);
   std::optional<std::string> found;
   if (hasStore)
     hasStore =
         !refusalOf([&] { found = store.get(setup.contactKey(link.origin)); });
-  if (found)
-    link.contact = decode<Contact>(*found);
-  if (link.contact)
-    return;
+  if (found && !found->empty())
+    return decode<Contact>(*found);
   // Under the lock, so that a rank asks no more often for many origins.
   stop.sleep(setup.beat() / 32);
   throw Error(ErrorKind::Peer,
               hasStore ? "it is not in the store" : "the store has gone");
+}
+
+Socket Subscriber::subscribe(Link &link, const Contact &origin) {
+  WaitPolicy policy{2 * setup.patience()};
+  Socket socket = dial(origin, Purpose::Subscribe, stop, policy);
+  socket.sendMessage(encode(Hello{server.contact(), setup.checksum, ownRefusal,
+                                  link.hasJoined}),
+                     policy);
+  auto welcome = decode<Welcome>(socket.receiveMessage({setup.timeout}));
+  if (welcome.mayRetry)
+    throw Error(welcome.refusal.value());
+  std::unique_lock lock(mutex);
+  link.refusal = welcome.refusal;
+  changed.notify_all();
+  if (welcome.refusal) {
+    lock.unlock();
+    stop.sleep(setup.patience());
+    throw Error(*welcome.refusal);
+  }
+  link.contact = origin;
+  link.hasJoined = true;
+  link.isGone = link.isLost = false;
+  link.status.edition = 0;
+  return socket;
 }
 
 void Subscriber::tell(Link &link, Socket &socket, Status::Wish wanted) {
@@ -200,7 +216,7 @@ bool Subscriber::fetch(Link &link, Socket &socket) {
   try {
     Fetcher(*image, decoders, server.contact(), stop,
             {setup.patience(), keepInTouch}, bytes)
-        .fetch(id, {*link.contact, link.relays});
+        .fetch(id, {link.contact, link.relays});
   } catch (const std::exception &error) {
     trouble = error.what();
   }
@@ -277,7 +293,7 @@ std::optional<Error> Subscriber::awaitOrigins() {
         policy.seconds =
             std::min(policy.seconds, secondsSince(start) + setup.patience());
       }
-      if (!link.isWelcome && !link.refusal) {
+      if (!link.hasJoined && !link.refusal) {
         absent.push_back(link.origin);
         trouble = link.trouble;
       }
@@ -331,7 +347,9 @@ std::optional<Error> Subscriber::findFailure() {
   for (const Link &link : links) {
     if (link.refusal)
       return link.refusal;
-    if (link.isLost)
+    // An origin is free to leave once it has sent its part.
+    if (link.isLost && !(link.status.done == target.id && target.id != spent &&
+                         isWanted(target)))
       return Error(ErrorKind::Peer,
                    concat("the trainer of rank ", link.origin,
                           " has died or closed its executor"),

@@ -53,10 +53,12 @@ private:
   struct Link {
     Rank origin = 0;
     /// Only its thread uses these.
-    std::optional<Contact> contact;
+    Contact contact;
     std::vector<Contact> relays;
-    /// The rest is under the mutex.
-    bool isWelcome = false;
+    /// Nobody listens where `contact` says.
+    bool isGone = false;
+    /// The rest changes under the mutex.
+    bool hasJoined = false;
     /// Why the origin has turned it away.
     std::optional<Error> refusal;
     /// What went wrong last.
@@ -73,7 +75,8 @@ private:
   };
 
   void follow(Link &link);
-  void lookUp(Link &link);
+  Contact lookUp(const Link &link, double secondsAlone);
+  Socket subscribe(Link &link, const Contact &origin);
   void converse(Link &link, Socket &socket);
   void tell(Link &link, Socket &socket, Status::Wish wish);
   void noteOffer(Link &link, Offer offer);

@@ -1,6 +1,8 @@
 """Real AdamW steps for `reshard bench`, and the sizes of other encodings of what they change."""
 
+import contextlib
 import math
+import os
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 from typing import Any
@@ -28,15 +30,18 @@ class Training:
         text = "\n".join(topics.values())[:200_000]
         causal = transformers.AutoModelForCausalLM
         torch.manual_seed(0)
-        try:
-            self._model: Any = causal.from_pretrained(model, dtype=torch.float32)
-            tokens = transformers.AutoTokenizer.from_pretrained(model).encode(text, verbose=False)
-            self.is_pretrained = True
-        except (OSError, ValueError):
+        self.is_pretrained, tokens = False, []
+        with contextlib.suppress(OSError, ValueError):
+            if not os.path.isfile(model):
+                self._model: Any = causal.from_pretrained(model, dtype=torch.float32)
+                self.is_pretrained = True
+                tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+                tokens = tokenizer.encode(text, verbose=False)
+        if not self.is_pretrained:
             config = transformers.AutoConfig.from_pretrained(model)
             self._model = causal.from_config(config, dtype=torch.float32)
+        if len(tokens) < _TOKENS:  # There is no tokenizer.
             tokens = [byte % self._model.config.vocab_size for byte in text.encode()]
-            self.is_pretrained = False
         self._tokens = torch.tensor(tokens).unfold(0, _TOKENS, _TOKENS)
         self._first = [_within_interval(each.detach()) for each in self._model.parameters()]
 

@@ -1,0 +1,1 @@
+reshard_add_unit_test(DeltaTests SOURCES DeltaTest.cpp LIBRARIES ReshardDelta)
