@@ -205,7 +205,12 @@ void Executor::Impl::prepare() {
   stats = {};
   if (isBackgroundEngine()) {
     // A rank that refuses must not first wait for a version.
-    binding->coordinator->barrier.wait({.refusal = options.refusal});
+    Barrier &barrier = binding->coordinator->barrier;
+    barrier.wait({.refusal = options.refusal,
+                  .startsRun = true,
+                  .version = options.version});
+    if (!options.version && barrier.version())
+      background->ask({options.version = barrier.version()});
     Version held = background->claim();
     options.version = held.label ? held.label : options.version;
     options.verify |= held.verify;

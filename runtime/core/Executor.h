@@ -22,9 +22,10 @@ struct BackgroundOptions {
   /// The ranks of this process's engine, which commit together. By default,
   /// those with its place on the rollout's `replicas` axis.
   std::vector<Rank> engine;
-  /// This host's address on the way to the others. Unless it is loopback, the
-  /// interface that $GLOO_SOCKET_IFNAME or $NCCL_SOCKET_IFNAME names comes
-  /// first. With none of those, the host's name is looked up.
+  /// This host's address on the way to the others. The interface that
+  /// $RESHARD_SOCKET_IFNAME names comes first. If this is empty or loopback, so
+  /// do those of $GLOO_SOCKET_IFNAME and $NCCL_SOCKET_IFNAME. With none of
+  /// those, the host's name is looked up.
   std::string address;
 };
 

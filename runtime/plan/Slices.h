@@ -12,6 +12,9 @@
 
 namespace reshard {
 
+/// A phase, and a stream's index within it.
+using StreamKey = std::pair<int64_t, int64_t>;
+
 struct Slice {
   const Move *move = nullptr;
   /// The move's box, cut down to one layer.

@@ -103,10 +103,10 @@ def train_and_sync(model, executor, url):
         assert version_of(url) == str(version)
 
 
-def follow(rank, url, family):
+def follow(rank, url, family, delta=False):
     model = real_models.shard(build(family))
     assert served(url) == greedy(model)
-    with connect(model, url) as executor:
+    with connect(model, url, delta=delta) as executor:
         executor.audit()
         assert served(url) == greedy(model)
         train_and_sync(model, executor, url)
@@ -130,6 +130,11 @@ def test_a_dense_model_follows_its_trainer(dense):
 def test_other_models_and_meshes_follow_their_trainer(tmp_path, family, flags):
     with serving(tmp_path, family, flags) as url:
         on_trainer(follow, url, family)
+
+
+def test_deltas_arrive_in_the_background(tmp_path):
+    with serving(tmp_path, "deepseek_v3", "--tp 2") as url:
+        on_trainer(follow, url, "deepseek_v3", True)
 
 
 def sleep_with_a_frozen_layer(rank, url):

@@ -99,6 +99,41 @@ def test_other_models_and_meshes(kind, flags, tmp_path):
         run_ranks(three_steps, 2, url, kind, kind != "experts", timeout=200)
 
 
+def one_step_behind(rank, url, kind):
+    model, optimizer = trainer(kind)
+    with reshard.connect(model, url, timeout=60, delta=True) as executor:
+        whole = executor.run(0).bytes_sent
+        served = assert_serves(url, model, 0)
+        serving.step(model, optimizer)
+        for version in (1, 2):
+            expected, pending = trainer_tokens(model), executor.start(version, verify=True)
+            serving.step(model, optimizer)
+            assert on_first(lambda: server_tokens(url)) == served != expected
+            pending.commit()
+            assert (served := on_first(lambda: server_tokens(url))) == expected
+        executor.run(3)
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight.to_local().view(-1)[::500] *= 1.01
+        assert 0 < executor.run(4, verify=True).bytes_sent < whole / 20
+        assert_serves(url, model, 4)
+
+
+@pytest.mark.quick
+def test_deltas_travel_while_it_generates(url):
+    run_ranks(one_step_behind, 2, url, "dense")
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [("experts", TP2), ("dense", ("--data-parallel-size", 2, "--api-server-count", 1))],
+    ids=["repacked-experts", "dense-dp"],
+)
+def test_deltas_reach_other_models_and_meshes(kind, flags, tmp_path):
+    with serving.serve_tiny(kind, tmp_path, *BACKEND, *flags) as (url, _):
+        run_ranks(one_step_behind, 2, url, kind, timeout=200)
+
+
 def failures(rank, url):
     model, optimizer = trainer()
     with reshard.connect(model, url, timeout=60) as executor:

@@ -123,6 +123,38 @@ def test_an_engine_that_does_not_commit_holds_nobody_up():
     Stepping(*PAIRS, "hosts").launch(lag)
 
 
+def idle(rank, switch):
+    process = Process(rank, switch, timeout=4)
+    if rank == 0:
+        for version in range(1, 6):
+            stats = process.sync(version)
+            assert not stats.missed
+        process.executor.close()
+        # After resuming from a checkpoint, the same label stands for other weights.
+        process.bind()
+    process.meet()
+    if rank == 0:
+        assign(process.train, switch.source(rank, 77))
+    process.executor.run(5)
+    assert_same(process.rollout, switch.expected(rank, 77))
+
+    # A version that comes after an engine has seen its time run out is still taken.
+    if rank == 1:
+        pending = process.start(6)
+        await_ready(pending)
+    process.meet()
+    if rank == 0:
+        process.sync(6)
+    process.meet()
+    if rank == 1:
+        pending.commit()
+        process.assert_holds(6)
+
+
+def test_an_idle_engine_takes_the_newest_trainers_version():
+    Stepping(TINY, "fsdp2", "hf").launch(idle)
+
+
 def lose_a_relay(rank, switch, fault):
     process = Process(rank, switch, timeout=4)
     process.sync(1)
@@ -208,6 +240,7 @@ def err(rank, switch):
         dropped = process.start(7)
         process.start(8)
         assert "later call" in str(refusal(dropped.commit))
+        assert "version is" in str(refusal(process.start(rank).commit))
     process.meet()
 
     # One engine asks for an earlier version than the trainer's, and one for a later.

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -43,6 +44,8 @@ def syncs(rank, one, two):
         assert one.is_paused and executor.failed == ["one"] and executor.version is None
         assert_serve([two], 4)
 
+        on_first(one.refuse_next_pause)
+        assert not failure(executor.run, 4, match="will not pause").weights_intact
         on_first(lambda: one.lose_next("sync"))
         failure(executor.run, model.become(5), match="one: .*was lost")
         assert one.is_paused
@@ -63,6 +66,25 @@ def syncs(rank, one, two):
 
 def test_servers_pause_only_for_the_commit_and_each_by_itself():
     launch(syncs, {"one": 2, "two": 1})
+
+
+def pauses_late(rank, one, two):
+    model, pause, may_pause = Trainer(), one.pause, threading.Event()
+    with reshard.connect(model, [one, two], **OPTIONS | {"timeout": 3}) as executor:
+        one.pause = lambda in_flight: (may_pause.wait(), pause(in_flight))
+        assert failure(executor.run, model.become(1), match="one: .*not answered").weights_intact
+        pending = executor.start(model.become(2))
+        while not pending.ready():
+            pass
+        may_pause.set()
+        time.sleep(0.5)
+        assert_serve([one], 0)
+        pending.commit()
+        assert_serve([one, two], 2)
+
+
+def test_a_commit_that_was_given_up_takes_no_later_version():
+    launch(pauses_late, {"one": 1, "two": 1})
 
 
 def survives(rank, one, two):

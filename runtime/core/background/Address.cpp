@@ -75,8 +75,11 @@ std::string addressOfHostName() {
 } // namespace
 
 std::string ownAddress(const std::string &given) {
+  bool isLoopback = given.starts_with("127.") || given == "::1";
   for (const std::string &address :
-       {addressNamedBy("GLOO_SOCKET_IFNAME", /*exact=*/true),
+       {addressNamedBy("RESHARD_SOCKET_IFNAME", /*exact=*/true),
+        isLoopback ? "" : given,
+        addressNamedBy("GLOO_SOCKET_IFNAME", /*exact=*/true),
         addressNamedBy("NCCL_SOCKET_IFNAME", /*exact=*/false), given})
     if (!address.empty())
       return address;

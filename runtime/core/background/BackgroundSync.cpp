@@ -79,7 +79,7 @@ bool BackgroundSync::ready() {
   if (isTrainer)
     return publisher->isSent();
   Subscriber::Outlook outlook = subscriber->look(0);
-  return outlook.version || outlook.failure;
+  return outlook.version || outlook.failure || binding->failure;
 }
 
 void BackgroundSync::open() { binding->setImage(publisher->open()); }
@@ -147,6 +147,9 @@ void BackgroundSync::giveUp() {
     return;
   isPending = false;
   subscriber->release(/*taken=*/false);
+  // The trainer should not wait for an engine that can never commit.
+  if (binding->failure)
+    subscriber->close();
 }
 
 } // namespace reshard

@@ -17,18 +17,30 @@ int64_t mebibytes(int64_t bytes) { return ceilDiv(bytes, int64_t{1} << 20); }
 
 } // namespace
 
-Image::Image(const Plan &plan, Rank rank, Side side, Device &device)
-    : side(side), hasDeltas(plan.mode == SyncMode::Delta) {
+std::vector<StreamEnds> backgroundStreams(const Plan &plan) {
+  const RankSets &sets = plan.layouts.rankSets;
+  std::vector<StreamEnds> found;
   for (int64_t phase = 0; phase < std::ssize(plan.phases); ++phase)
     for (int64_t index = 0; const Stream &stream : plan.phases[phase].streams) {
-      StreamKey key{phase, index++};
-      if (!plan.phases[phase].background || stream.moves.empty())
-        continue;
-      const Places &places = side == Side::Train ? stream.pack : stream.unpack;
-      Ranks ranks = plan.layouts.rankSets[places.ranks];
-      if (auto at = std::ranges::find(ranks, rank); at != ranks.end())
-        addStream(plan, key, places.offsetAt(at - ranks.begin()));
+      if (plan.phases[phase].background && !stream.moves.empty())
+        found.push_back({{phase, index},
+                         sets[stream.pack.ranks].front(),
+                         sets[stream.unpack.ranks]});
+      ++index;
     }
+  return found;
+}
+
+Image::Image(const Plan &plan, Rank rank, Side side, Device &device)
+    : side(side), hasDeltas(plan.mode == SyncMode::Delta) {
+  for (const StreamEnds &ends : backgroundStreams(plan)) {
+    const Stream &stream = plan.phases[ends.key.first].streams[ends.key.second];
+    const Places &places = side == Side::Train ? stream.pack : stream.unpack;
+    Ranks ranks = plan.layouts.rankSets[places.ranks];
+    if (auto at = std::ranges::find(ranks, rank); at != ranks.end())
+      addStream(plan.layouts, stream, ends,
+                places.offsetAt(at - ranks.begin()));
+  }
   completed.resize(parts.size());
   advanced = std::vector<std::condition_variable>(streams.size());
 
@@ -40,11 +52,10 @@ Image::Image(const Plan &plan, Rank rank, Side side, Device &device)
     allocate(buffer, device);
 }
 
-void Image::addStream(const Plan &plan, StreamKey key, int64_t offset) {
-  const RankSets &sets = plan.layouts.rankSets;
-  const Stream &stream = plan.phases[key.first].streams[key.second];
+void Image::addStream(const Layouts &layouts, const Stream &stream,
+                      StreamEnds ends, int64_t offset) {
   int64_t first = std::ssize(parts);
-  for (const Slice &slice : slicesOf(plan.layouts, stream.moves)) {
+  for (const Slice &slice : slicesOf(layouts, stream.moves)) {
     int width = std::min<int>(byteWidth(slice.move->wire), sizeof(uint32_t));
     int64_t end = offset + roundUp(slice.bytes.hi, streamAlignment);
     if (offset + slice.bytes.hi < end)
@@ -57,12 +68,8 @@ void Image::addStream(const Plan &plan, StreamKey key, int64_t offset) {
       at = bytes.hi = std::min(end, bytes.lo + partBytes);
     }
   }
-  streams.push_back({key,
-                     sets[stream.pack.ranks].front(),
-                     sets[stream.unpack.ranks],
-                     offset,
-                     {first, std::ssize(parts)},
-                     payloadBytes(stream.moves)});
+  streams.push_back(
+      {ends, offset, {first, std::ssize(parts)}, payloadBytes(stream.moves)});
 }
 
 void Image::allocate(const HostBuffer &buffer, Device &device) {
@@ -112,7 +119,7 @@ void Image::withdraw() {
 
 void Image::begin(VersionId next) {
   withdraw();
-  noteProgress();
+  progress = Clock::now();
   std::lock_guard lock(mutex);
   completed.assign(parts.size(), false);
   version = next;
@@ -120,7 +127,7 @@ void Image::begin(VersionId next) {
 }
 
 void Image::complete(const Part &part) {
-  noteProgress();
+  progress = Clock::now();
   std::lock_guard lock(mutex);
   completed[&part - parts.data()] = true;
   advanced[part.stream].notify_all();

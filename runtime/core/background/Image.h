@@ -30,10 +30,16 @@ struct Part {
   std::optional<std::span<const Change>> changes;
 };
 
-struct ImageStream {
+struct StreamEnds {
   StreamKey key;
   Rank origin = 0;
   Ranks takers;
+};
+
+/// Those that the plan has in full, which for a rank's part are its own.
+std::vector<StreamEnds> backgroundStreams(const Plan &plan);
+
+struct ImageStream : StreamEnds {
   /// Where it starts in the image.
   int64_t offset = 0;
   /// A range of the image's parts.
@@ -67,8 +73,7 @@ public:
   /// Its parts that are yet to be completed, from the first such.
   std::span<Part> missingOf(const ImageStream &stream);
 
-  /// Whoever fills it is getting somewhere, so takers should go on waiting.
-  void noteProgress() { progress = Clock::now(); }
+  /// When it last began a version or completed a part.
   Clock::time_point lastProgress() const { return progress; }
 
   /// Answers a request. Throws if it does not have that version, and is not
@@ -85,7 +90,8 @@ public:
   std::vector<Range> gaps;
 
 private:
-  void addStream(const Plan &plan, StreamKey key, int64_t offset);
+  void addStream(const Layouts &layouts, const Stream &stream, StreamEnds ends,
+                 int64_t offset);
   void allocate(const HostBuffer &buffer, Device &device);
   /// Keeps `withdraw` waiting. Throws unless `wanted` is served.
   std::shared_ptr<void> hold(VersionId wanted);

@@ -11,7 +11,7 @@
 #include "runtime/core/Store.h"
 #include "runtime/core/background/Socket.h"
 #include "runtime/core/support/Serialization.h"
-#include "runtime/plan/Plan.h"
+#include "runtime/plan/Slices.h"
 
 namespace reshard {
 
@@ -113,9 +113,6 @@ struct Offer {
   int64_t edition = 0;
   std::vector<Contact> relays;
 };
-
-/// A phase, and a stream's index within it.
-using StreamKey = std::pair<int64_t, int64_t>;
 
 struct Request {
   VersionId version;

@@ -24,15 +24,12 @@ Publisher::Publisher(const Setup &given, Ranks engines, Image *image)
         else if (this->image)
           this->image->serve(socket, setup, stop);
       }) {
-  const RankSets &sets = setup.plan->layouts.rankSets;
   // Nobody gets in before the contact is in the store.
-  for (const Phase &phase : setup.plan->phases)
-    for (const Stream &stream : phase.streams)
-      if (phase.background && !stream.moves.empty() &&
-          sets[stream.pack.ranks].front() == setup.rank)
-        for (Rank rank : sets[stream.unpack.ranks])
-          if (contains(engines, rank))
-            takers.try_emplace(rank);
+  for (const StreamEnds &stream : backgroundStreams(*setup.plan))
+    if (stream.origin == setup.rank)
+      for (Rank rank : stream.takers)
+        if (contains(engines, rank))
+          takers.try_emplace(rank);
   if (image)
     for (Part &part : image->parts)
       order.push_back(&part);
@@ -186,7 +183,8 @@ std::optional<Error> Publisher::awaitTakers() {
                concat("timed out after ", setup.timeout,
                       " s waiting for a process to bind the rollout side of ",
                       nameRanks(absent), ", and to reach this one at ",
-                      server.contact().endpoint.name()),
+                      server.contact().endpoint.name(),
+                      " (RESHARD_SOCKET_IFNAME can name another interface)"),
                absent);
 }
 
@@ -223,7 +221,9 @@ std::byte *Publisher::open() {
 }
 
 bool Publisher::isSilent(const Taker &taker) const {
-  return secondsSince(taker.heard) > setup.patience();
+  // One whose connection has ended gets just the time to bind anew.
+  return secondsSince(taker.heard) >
+         setup.patience() / (taker.isConnected ? 1 : 2);
 }
 
 /// One that cannot keep up would only keep others waiting.
@@ -241,7 +241,7 @@ void Publisher::chooseRelays() {
 void Publisher::publish(const Version &version) {
   if (image->hasDeltas)
     std::swap(image->data, image->spare);
-  // The deltas of two versions ago lay here.
+  // The last version's deltas lay here.
   for (Range gap : image->gaps)
     std::memset(image->data + gap.lo, 0, gap.size());
   image->begin(version.id);

@@ -27,7 +27,7 @@ std::jthread startInBackground(std::function<void()> work) {
 }
 
 int deltaThreads() {
-  // Eight ranks of a host then take no more than half of its usual cores.
+  // More would only wait for memory, which the host's other ranks use too.
   constexpr int most = 8;
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof cores, &cores) == 0

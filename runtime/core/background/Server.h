@@ -9,8 +9,8 @@
 
 namespace reshard {
 
-/// Starts a thread that takes no signal and, when it wakes, does not push the
-/// caller's work off its core. What `work` throws ends the thread.
+/// Starts a thread that leaves Ctrl-C to the others and, when it wakes, does
+/// not push the caller's work off its core. What `work` throws ends the thread.
 std::jthread startInBackground(std::function<void()> work);
 
 /// How many threads a rank's deltas may use.

@@ -186,7 +186,7 @@ Listener::Listener(const std::string &address)
     std::string cause = systemError();
     throw Error(ErrorKind::Binding,
                 concat("cannot listen on ", address, ": ", cause,
-                       "; name an interface in GLOO_SOCKET_IFNAME"));
+                       "; name an interface in RESHARD_SOCKET_IFNAME"));
   }
   bound.port = ntohs(given.sin6_port);
 }

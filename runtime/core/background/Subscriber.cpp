@@ -5,17 +5,14 @@
 namespace reshard {
 namespace {
 
-/// How often one connection tries for one version.
+/// How often in a row a link tries for a version, and gets no further.
 constexpr int mostAttempts = 3;
 
 std::vector<Rank> originsOf(const Plan &plan, Rank taker) {
-  const RankSets &sets = plan.layouts.rankSets;
   std::vector<Rank> origins;
-  for (const Phase &phase : plan.phases)
-    for (const Stream &stream : phase.streams)
-      if (phase.background && !stream.moves.empty() &&
-          contains(sets[stream.unpack.ranks], taker))
-        origins.push_back(sets[stream.pack.ranks].front());
+  for (const StreamEnds &stream : backgroundStreams(plan))
+    if (contains(stream.takers, taker))
+      origins.push_back(stream.origin);
   // A rank that takes nothing still has to hear of the versions.
   if (origins.empty())
     origins.push_back(plan.layouts.train.ranks.front());
@@ -128,6 +125,9 @@ Socket Subscriber::subscribe(Link &link, const Contact &origin) {
     stop.sleep(setup.patience());
     throw Error(*welcome.refusal);
   }
+  // A new trainer may give other weights the label that this version has.
+  if (link.hasJoined && link.contact != origin && !isClaimed)
+    spent = target.id;
   link.contact = origin;
   link.hasJoined = true;
   link.isGone = link.isLost = false;
@@ -163,9 +163,10 @@ void Subscriber::converse(Link &link, Socket &socket) {
       continue;
     if (!awaitTurn(link)) {
       next = Status::Wish::Offer;
-    } else if (!fetch(link, socket)) {
+    } else if (Clock::time_point start = Clock::now(); !fetch(link, socket)) {
       std::lock_guard lock(mutex);
-      link.status.isBehind = ++attempts == mostAttempts;
+      attempts = image->lastProgress() > start ? 0 : attempts + 1;
+      link.status.isBehind = attempts == mostAttempts;
       next = Status::Wish::Offer;
     }
   }
@@ -255,7 +256,8 @@ bool Subscriber::mayReplace() const {
     return true;
   if (isClaimed || isWanted(target))
     return false;
-  return target.audit || wish || secondsSince(heldSince) > setup.patience();
+  return target.audit || wish || isIdle ||
+         secondsSince(heldSince) > setup.patience();
 }
 
 /// A version that not all origins offer could never be whole.
@@ -267,6 +269,7 @@ void Subscriber::beginIfDue() {
           [&](const Link &link) { return link.offer.version.id == next.id; }) ||
       !mayReplace())
     return;
+  isIdle |= isHeld() && !wish && !target.audit;
   target = next;
   image->begin(target.id);
   for (Link &link : links)
@@ -312,7 +315,7 @@ std::optional<Error> Subscriber::awaitOrigins() {
 void Subscriber::ask(Wish given) {
   std::lock_guard lock(mutex);
   wish = given;
-  isClaimed = false;
+  isClaimed = isIdle = false;
   failure.reset();
   asked = Clock::now();
   hasStore = true;
@@ -321,6 +324,10 @@ void Subscriber::ask(Wish given) {
 
 void Subscriber::extend() {
   std::lock_guard lock(mutex);
+  // The version may have come after all.
+  if (auto earlier = std::exchange(failure, std::nullopt);
+      !isHeld() || !isWanted(target))
+    failure = earlier;
   asked = Clock::now();
 }
 
@@ -360,12 +367,14 @@ std::optional<Error> Subscriber::findFailure() {
       refused = offered.id;
       return Error(ErrorKind::Input,
                    concat("version is ", *wish->label,
-                          " here, but the trainer ", "has gone on to ",
+                          " here, but the trainer has gone on to ",
                           *offered.label,
                           "; pass that, or none to take the trainer's"));
     }
   }
-  if (secondsSince(std::max(asked, image->lastProgress())) > setup.timeout)
+  if (target.id != spent && isWanted(target))
+    asked = std::max(asked, image->lastProgress());
+  if (secondsSince(asked) > setup.timeout)
     return timeout();
   return std::nullopt;
 }

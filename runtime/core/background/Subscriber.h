@@ -11,7 +11,8 @@
 namespace reshard {
 
 /// The image holds one version. A newer one takes its place once it has been
-/// committed, or if the engine has not asked for it within Setup::patience.
+/// committed, if the engine asks for another, or if it has asked for none
+/// within Setup::patience.
 class Subscriber {
 public:
   /// Without an image it only tells the trainer of `refusal`.
@@ -42,6 +43,9 @@ public:
   void dropIfOld();
   /// Ends the wish. Unless it is `taken`, the version can be asked for again.
   void release(bool taken);
+
+  /// Ends its threads. It gets nothing more, and passes nothing on.
+  void close();
 
   /// Of the version that it holds.
   int64_t bytesReceived();
@@ -82,7 +86,6 @@ private:
   void noteOffer(Link &link, Offer offer);
   bool awaitTurn(Link &link);
   bool fetch(Link &link, Socket &socket);
-  void close();
 
   // These need the mutex.
   bool isHeld() const;
@@ -115,6 +118,10 @@ private:
   std::optional<Wish> wish;
   /// `look` has given the version out.
   bool isClaimed = false;
+  /// The engine has let a version go by, and no other waits for it until it
+  /// asks again.
+  bool isIdle = false;
+  /// From when the timeout counts.
   Clock::time_point asked;
   /// Why the wish has failed.
   std::optional<Error> failure;

@@ -4,8 +4,8 @@
 #ifndef RESHARD_RUNTIME_CORE_EXECUTION_DIGESTEXCHANGE_H
 #define RESHARD_RUNTIME_CORE_EXECUTION_DIGESTEXCHANGE_H
 
-#include "runtime/core/background/Protocol.h"
 #include "runtime/core/meeting/Coordinator.h"
+#include "runtime/plan/Slices.h"
 
 namespace reshard {
 

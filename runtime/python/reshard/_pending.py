@@ -1,5 +1,7 @@
 """A version on its way."""
 
+import copy
+import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -16,10 +18,13 @@ class Pending:
     def __init__(self, is_ready: Callable[[], bool], commit: Callable[[], "Stats"]) -> None:
         self._is_ready, self._commit = is_ready, commit
         self._outcome: Stats | Error | None = None
+        self._committing = threading.Lock()
 
     def ready(self) -> bool:
         """Whether `commit` has no more to wait for from the other side. It never blocks."""
-        return self._outcome is not None or self._is_ready()
+        if self._outcome is not None:
+            return True
+        return not self._committing.locked() and self._is_ready()
 
     def commit(self) -> "Stats":
         """The trainer waits until the version is sent. An engine waits for it, and writes it.
@@ -27,14 +32,20 @@ class Pending:
         All ranks of an engine call it. Another call gives the same result, and does nothing.
         """
         if self._outcome is None:
-            self._outcome = Error("this commit was interrupted; call start again")
+            if not self._committing.acquire(blocking=False):
+                raise Error("another thread is committing this version")
             try:
                 self._outcome = self._commit()
-            except Error as error:
-                self._outcome = _copy_of(error)
+            except BaseException as error:
+                # A copy has no traceback, which would keep the caller's frames alive.
+                self._outcome = (
+                    copy.copy(error)
+                    if isinstance(error, Error)
+                    else Error("this commit was interrupted")
+                )
                 raise
         if isinstance(self._outcome, Error):
-            raise _copy_of(self._outcome)
+            raise copy.copy(self._outcome)
         return self._outcome
 
 
@@ -51,10 +62,3 @@ class Latest:
         """Unless it is committed, its commit will return `outcome`, or without one raise."""
         if (pending := self._find()) and pending._outcome is None:
             pending._outcome = outcome or Error("a later call has taken the place of this start")
-
-
-def _copy_of(error: Error) -> Error:
-    """Without the traceback's references."""
-    copy = Error(str(error), error.kind, error.peers)
-    copy.weights_intact = error.weights_intact
-    return copy

@@ -30,8 +30,9 @@ _WHOLE_REPEATS = 3
 
 
 def compile_plans(model: str, flags: dict[str, Any], delta: bool) -> dict[str, Plan]:
-    modes = ["background", "delta"] if delta else ["background"]
-    plans = {mode: compile(model, **flags | {mode: True}) for mode in modes}
+    plans = {"background": compile(model, **flags, background=True)}
+    if delta:
+        plans["delta"] = compile(model, **flags, delta=True)
     return plans | {"blocking": compile(model, **flags)}
 
 

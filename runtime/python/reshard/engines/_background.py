@@ -9,17 +9,22 @@ from typing import Any, TypeVar
 from reshard._errors import Error
 from reshard._executor import Executor, Stats
 from reshard._pending import Latest, Pending
-from reshard.engines._commits import Commits
+from reshard._tensors import Side
+from reshard.engines._commits import Commits, Order
 from reshard.engines._connection import Connection
-from reshard.engines._faults import TRAINER, Fault
+from reshard.engines._meeting import Settings
 from reshard.engines._steps import Outcome
-from reshard.trainers._factors import FactorsOf
 
 T = TypeVar("T")
 
 
 class BackgroundConnection(Connection):
     """What `connect` returns for servers, with `background` or `delta`."""
+
+    def __init__(self, model: Side, engine: Any, optimizer: Any, settings: Settings) -> None:
+        self._uncommitted = Latest()
+        self._torn: set[str] = set()
+        super().__init__(model, engine, optimizer, settings)
 
     def start(self, version: int | None = None, verify: bool = False) -> Pending:
         """Collective, as is the commit. An earlier version that is not committed is given up."""
@@ -37,9 +42,7 @@ class BackgroundConnection(Connection):
 
     def enter_rollout(self, version: int | None = None, verify: bool = False) -> Stats:
         with self._reporting():
-            if self.phase == "rollout":
-                raise Error("the executor is already in a rollout; call exit_rollout first")
-            self._get_ready()
+            self._get_ready(switch=True)
         try:
             return self._finish(lambda: Executor.enter_rollout(self, version, verify), verify, True)
         except Error as error:
@@ -52,9 +55,8 @@ class BackgroundConnection(Connection):
         Connection.audit(self)
 
     def _connect(self, engines: dict[str, Any]) -> None:
-        self._uncommitted = Latest()
         Connection._connect(self, engines)
-        self._commits = Commits(self._meeting.fleet, self._settings.in_flight)
+        self._commits = Commits(self._meeting.fleet, self._settings.in_flight, self._torn)
 
     def _unbind(self) -> None:
         self._uncommitted.end()
@@ -64,17 +66,12 @@ class BackgroundConnection(Connection):
         wanted, places = set(ranks), self._meeting.places
         return {name for name in places if any(place.rank in wanted for place in places[name])}
 
-    def _get_ready(self) -> None:
+    def _get_ready(self, switch: bool = False) -> None:
         """Binds anew if it must. It asks only the servers whose connections have ended."""
         self._check_open()
         self._uncommitted.end()
         if self._is_bound and not self._must_rebind:
-            own = Outcome(absent=self._native.disconnected)
-            try:
-                if isinstance(self._meeting.train, FactorsOf):
-                    self._meeting.train.check()
-            except Error as error:
-                own.faults.append(Fault.of(TRAINER, error))
+            own = Outcome(self._own_faults(switch), absent=self._native.disconnected)
             with self._steps.call():
                 outcome = self._steps.agree(own)
                 if names := self._servers_of(outcome.absent):
@@ -98,12 +95,13 @@ class BackgroundConnection(Connection):
             outcome = self._steps.agree(Outcome(absent=stats.missed))
             self._settle(outcome)
             missed = self._servers_of(outcome.absent)
-            outcome = self._steps.agree(self._commits.commit(switch, bool(verify), missed))
+            order = Order(switch, self._native.version, bool(verify))
+            outcome = self._steps.agree(self._commits.commit(order, missed))
             self._is_torn = outcome.changed
             if self._is_torn:
                 self._version = None
             elif set(self.servers) - {fault.source for fault in outcome.faults}:
-                self._version = self._native.version
+                self._version = order.version
             self._settle(outcome)
         seconds = time.perf_counter() - sent
         phases = stats.phases | {"servers": seconds}

@@ -3,7 +3,7 @@
 import threading
 import uuid
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from reshard._errors import Error
 from reshard.engines._faults import Fault
@@ -13,11 +13,22 @@ from reshard.engines._server import InFlight, Server
 from reshard.engines._steps import Outcome, reopen
 
 
-class Commits:
-    """For the servers of one trainer rank. None waits for another, not even to be paused."""
+class Order(NamedTuple):
+    """As `Receiver.sync` takes them."""
 
-    def __init__(self, fleet: Fleet, in_flight: InFlight) -> None:
-        self._fleet, self._in_flight = fleet, in_flight
+    switch: bool
+    version: int | None
+    verify: bool
+
+
+class Commits:
+    """For the servers of one trainer rank. None waits for another, not even to be paused.
+
+    It keeps in `torn` the names of those that may have parts of two versions.
+    """
+
+    def __init__(self, fleet: Fleet, in_flight: InFlight, torn: set[str]) -> None:
+        self._fleet, self._in_flight, self._torn = fleet, in_flight, torn
         # Held by a commit, which goes on after the trainer has stopped waiting for it.
         self._locks = {name: threading.Lock() for name in fleet.servers}
 
@@ -27,42 +38,51 @@ class Commits:
         states = self._fleet.tell("prepare", asked).finish(self._fleet.grace)[0]
         return Outcome(unbound=any(map(_is_unbound, states.values())))
 
-    def commit(self, switch: bool, verify: bool, missed: Collection[str]) -> Outcome:
+    def commit(self, order: Order, missed: Collection[str]) -> Outcome:
         """`missed` has the servers that lack the version, and are left as they are."""
         outcomes = {name: Outcome() for name in self._fleet.servers if name not in missed}
+        is_over = threading.Event()
 
         def commit(server: Server) -> None:
             if not (lock := self._locks[server.name]).acquire(blocking=False):
                 raise Error("it has yet to finish an earlier commit", "timeout")
             try:
-                self._commit(server, switch, verify, outcomes[server.name])
+                self._commit(server, order, outcomes[server.name], is_over)
             finally:
                 lock.release()
 
-        total = Outcome(self._fleet.each(commit, outcomes))
+        try:
+            total = Outcome(self._fleet.each(commit, outcomes))
+        finally:
+            is_over.set()
         for outcome in outcomes.values():
             total |= outcome
-        text = "the version has not reached it, so it has the one before"
+        total.changed = not self._torn.isdisjoint(self._fleet.servers)
+        text = "the version has not reached it"
         total.faults += [Fault(n, text, "peer", []) for n in self._fleet.servers if n in missed]
         return total
 
-    def _commit(self, server: Server, switch: bool, verify: bool, outcome: Outcome) -> None:
-        states = self._ask(server, "prepare", _preparation(switch), outcome)
+    def _commit(
+        self, server: Server, order: Order, outcome: Outcome, is_over: threading.Event
+    ) -> None:
+        states = self._ask(server, "prepare", _preparation(order.switch), outcome)
         if _is_unbound(states):
             outcome.unbound = True
             raise Error("it has been restarted, and gets the next version", "peer")
-        if outcome.faults:
+        if outcome.faults or is_over.is_set():
             return
         stamp = uuid.uuid4().hex
         try:
             server.pause(self._in_flight)
-            outcome.changed, states = True, []  # Until it has said otherwise.
-            arguments = {"switch": switch, "stamp": stamp, "version": None, "verify": verify}
-            states = self._ask(server, "sync", arguments, outcome)
+            if is_over.is_set():  # By now the server may hold a version that nobody has committed.
+                return
+            self._torn.add(server.name)  # Until it has said otherwise.
+            states = []
+            states = self._ask(server, "sync", order._asdict() | {"stamp": stamp}, outcome)
             states = states or self._ask(server, "state", {}, Outcome())
         finally:
             if is_whole(states):
-                outcome.changed = False
+                self._torn.discard(server.name)
                 reopen(server, states, stamp, states[0]["version"], generates=True)
         # An executor that has failed does not recover.
         if outcome.faults:

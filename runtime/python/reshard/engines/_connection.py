@@ -186,15 +186,19 @@ class Connection(Executor):
         if self._is_stale(switch, audits):
             raise Error("a server has forgotten that it was bound; is its URL a load balancer's?")
 
-    def _is_stale(self, switch: bool, audits: bool) -> bool:
-        own = Outcome(unbound=self._must_rebind)
+    def _own_faults(self, switch: bool) -> list[Fault]:
+        """Why this rank would refuse."""
         try:
             if switch and self.phase == "rollout":
                 raise Error("the executor is already in a rollout; call exit_rollout first")
             if isinstance(self._meeting.train, FactorsOf):
                 self._meeting.train.check()
         except Error as error:
-            own.faults.append(Fault.of(TRAINER, error))
+            return [Fault.of(TRAINER, error)]
+        return []
+
+    def _is_stale(self, switch: bool, audits: bool) -> bool:
+        own = Outcome(self._own_faults(switch), unbound=self._must_rebind)
         with self._steps.call():
             wakes = switch and self._meeting.wakes
             enters = switch and self.phase == "train"
