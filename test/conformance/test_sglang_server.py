@@ -133,7 +133,7 @@ def test_other_models_and_meshes_follow_their_trainer(tmp_path, family, flags):
 
 
 def test_deltas_arrive_in_the_background(tmp_path):
-    with serving(tmp_path, "deepseek_v3", "--tp 2") as url:
+    with serving(tmp_path, "deepseek_v3", "--tp 2 --enable-memory-saver") as url:
         on_trainer(follow, url, "deepseek_v3", True)
 
 

@@ -46,6 +46,19 @@ def load_model(options: argparse.Namespace) -> torch.nn.Module:
     return AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
 
 
+@torch.no_grad()
+def spread_within_bf16(model: torch.nn.Module, seed: int) -> None:
+    """Moves each weight to any fp32 value that rounds to the same bf16, as a long run does.
+
+    A bf16 checkpoint's lie in the middle, so the engines would see little of the first steps.
+    """
+    draw = torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        bits = weight.bfloat16().float().view(torch.int32)
+        bits += torch.randint(-0x7FFF, 0x8000, bits.shape, generator=draw, dtype=torch.int32)
+        weight.copy_(bits.view(torch.float32).where(weight != 0, 0))
+
+
 def log_probs_of(model: torch.nn.Module, tokens: Tensor) -> Tensor:
     logits = model(tokens[:, :-1], logits_to_keep=ANSWER_TOKENS, use_cache=False).logits
     return logits.log_softmax(2).gather(2, tokens[:, -ANSWER_TOKENS:, None]).squeeze(2)
@@ -77,6 +90,8 @@ class Trainer:
         self.reference = copy.deepcopy(self.policy).requires_grad_(False)
         # What the engines should have sampled from. It serves only to check them.
         self.served = copy.deepcopy(self.reference) if is_ahead else None
+        if is_ahead:
+            spread_within_bf16(self.policy, options.seed)
         mesh = DeviceMesh.from_group(self.group, device.type)
         for model in filter(None, (self.policy, self.reference, self.served)):
             for module in [*model.model.layers, model]:

@@ -112,11 +112,13 @@ void Barrier::offerVersions() {
   std::string key = concat("versions/", count);
   std::string own = concat(key, '/', versions.least);
   store.set(key, std::to_string(versions.least));
+  // Each that has set it erases it, or its client would remember it for ever.
+  spentKeys.push_back(key);
   if (store.add(own, 1) == 1)
     spentKeys.push_back(own);
   int64_t votes = versions.differ() ? 2 : 1;
   if (store.add(key + "/votes", votes) == votes)
-    spentKeys.insert(spentKeys.end(), {key, key + "/votes"});
+    spentKeys.push_back(key + "/votes");
 }
 
 void Barrier::collectVersions() {

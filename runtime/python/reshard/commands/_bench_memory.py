@@ -41,7 +41,8 @@ class Managed(NamedTuple):
 def compile_managed(model: str, flags: dict[str, Any]) -> Managed:
     flags = flags | {"offload": "weights", "rollout_memory": "managed", "train_state": "none"}
     # On CUDA, the fullest rank may be the one with the most connections.
-    explained = compile(model, **flags | {"device": "cpu"}).explain()
+    on_cpu: dict[str, Any] = flags | {"device": "cpu"}
+    explained = compile(model, **on_cpu).explain()
     parts = explained["peak_device_parts"]
     unseen = parts["connections"] + parts["tables"] + parts["allocator"]
     return Managed(compile(model, **flags), explained["peak_device_bytes"] - unseen)
