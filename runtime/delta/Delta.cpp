@@ -77,6 +77,7 @@ void putBlock(BitWriter &writer, const std::byte *before,
   int rice = riceParameter(elements, std::ssize(positions));
   int64_t next = 0;
   for (int64_t at : positions) {
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): the sign is meant to extend.
     int64_t difference = static_cast<std::make_signed_t<Word>>(
         load<Word>(after, at) - load<Word>(before, at));
     putStep(out,
