@@ -124,9 +124,11 @@ std::optional<Error> findDifferences(Binding &binding,
 } // namespace
 
 void compareReplicas(Binding &binding) {
-  std::vector<Group> groups = groupsOf(binding.plan->layouts);
   // An engine of a background plan meets none of the trainer's ranks.
-  if (groups.empty() || (binding.image && binding.rollout))
+  if (binding.image && binding.rollout)
+    return;
+  std::vector<Group> groups = groupsOf(binding.plan->layouts);
+  if (groups.empty())
     return;
   Coordinator &coordinator = *binding.coordinator;
   std::optional<Error> refusal = refusalOf([&] {

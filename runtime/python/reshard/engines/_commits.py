@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from reshard._errors import Error
 from reshard.engines._faults import Fault
-from reshard.engines._fleet import Fleet, is_whole
+from reshard.engines._fleet import Fleet, is_unbound, is_whole
 from reshard.engines._receiver import Reply
 from reshard.engines._server import InFlight, Server
 from reshard.engines._steps import Outcome, reopen
@@ -36,7 +36,7 @@ class Commits:
         """One that does not answer is for the commit to report."""
         asked = {name: _preparation(False) for name in names if name in self._fleet.servers}
         states = self._fleet.tell("prepare", asked).finish(self._fleet.grace)[0]
-        return Outcome(unbound=any(map(_is_unbound, states.values())))
+        return Outcome(unbound=any(map(is_unbound, states.values())))
 
     def commit(self, order: Order, missed: Collection[str]) -> Outcome:
         """`missed` has the servers that lack the version, and are left as they are."""
@@ -66,7 +66,7 @@ class Commits:
         self, server: Server, order: Order, outcome: Outcome, is_over: threading.Event
     ) -> None:
         states = self._ask(server, "prepare", _preparation(order.switch), outcome)
-        if _is_unbound(states):
+        if is_unbound(states):
             outcome.unbound = True
             raise Error("it has been restarted, and gets the next version", "peer")
         if outcome.faults or is_over.is_set():
@@ -99,7 +99,3 @@ class Commits:
 
 def _preparation(switch: bool) -> dict[str, bool]:
     return {"wakes": switch, "enters": switch, "audits": False}
-
-
-def _is_unbound(states: list[Reply]) -> bool:
-    return any(state.get("result") is False for state in states)

@@ -29,6 +29,11 @@ def is_whole(replies: list[Reply]) -> bool:
     return len(stamps) == 1 and None not in stamps
 
 
+def is_unbound(replies: list[Reply]) -> bool:
+    """Whether a worker answered `prepare` that it must be bound anew."""
+    return any(reply.get("result") is False for reply in replies)
+
+
 class Calls(Generic[T]):
     """One call for each name, each on a thread that a frozen server cannot keep from exiting."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from reshard._errors import Error
 from reshard.engines._agreement import Agreement
 from reshard.engines._faults import TRAINER, Fault
-from reshard.engines._fleet import Command, is_whole
+from reshard.engines._fleet import Command, is_unbound, is_whole
 from reshard.engines._meeting import Meeting
 from reshard.engines._receiver import Reply
 from reshard.engines._server import InFlight, Server
@@ -75,7 +75,7 @@ class Steps:
         self._states, faults = self._fleet.ask("prepare", arguments, self._fleet.timeout)
         for states in self._states.values():
             is_torn = not is_whole(states) and any(state["awake"] for state in states)
-            own |= Outcome([], is_torn, any(state.get("result") is False for state in states))
+            own |= Outcome([], is_torn, is_unbound(states))
         own.faults += faults
         return self.agree(own)
 
